@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from tflite_quantizer.algorithms.grid import WeightError
 from tflite_quantizer.algorithms.tiling import float_tiles
 from tflite_quantizer.utils.errors import QuantizerError
-from tflite_quantizer.utils.scratch import scratch
+from tflite_quantizer.utils.system.scratch import scratch
 
 DEFAULT_WEIGHT = 0.01
 NOISE_FLOOR_DB = 32.0

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tflite_quantizer.utils.scratch import scratch
+from tflite_quantizer.utils.system.scratch import scratch
 
 MAX = 65504.0
 MIN_NORMAL = 2.0**-14

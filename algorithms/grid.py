@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tflite_quantizer.utils.errors import QuantizerError
-from tflite_quantizer.utils.scratch import scratch
+from tflite_quantizer.utils.system.scratch import scratch
 
 Floats = NDArray[np.float32]
 Codes = NDArray[np.int8]

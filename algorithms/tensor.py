@@ -20,8 +20,8 @@ from tflite_quantizer.algorithms.grid import (
 )
 from tflite_quantizer.algorithms.tiling import Job
 from tflite_quantizer.utils.errors import QuantizerError
-from tflite_quantizer.utils.packing import pack
-from tflite_quantizer.utils.parallel import Task, run_tasks
+from tflite_quantizer.utils.modelfile.packing import pack
+from tflite_quantizer.utils.system.threads import Task, run_tasks
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,7 @@ from tflite_quantizer.algorithms.grid import (
 )
 from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.algorithms.registry import Algorithm
-from tflite_quantizer.utils.files import release
+from tflite_quantizer.utils.system.files import release
 
 # Values that go through all passes together: few enough to stay in cache, and enough that threads
 # seldom wait for the interpreter lock.

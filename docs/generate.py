@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from tflite_quantizer.algorithms.ranges import RANGE_METHODS
-from tflite_quantizer.ops import OPS, Fixed
+from tflite_quantizer.algorithms.activations.ranges import RANGE_METHODS
+from tflite_quantizer.ops.table import OPS, Fixed
 from tflite_quantizer.recipe import json_format, rule
-from tflite_quantizer.targets import TARGETS
+from tflite_quantizer.targets.profile import TARGETS
 from tflite_quantizer.utils.modelfile.schema import OPERATORS
 
 OPS_INTRODUCTION = """\

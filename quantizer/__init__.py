@@ -26,18 +26,18 @@ from tflite_quantizer.utils.errors import (
 _LAZY = {
     "Comparison": "comparison.api",
     "compare": "comparison.api",
-    "PackError": "download.format",
+    "PackError": "packs.format",
     "Recorder": "calibration.recorder",
-    "pack": "download.packer",
-    "unpack": "download.unpacker",
+    "pack": "packs.packer",
+    "unpack": "packs.unpacker",
 }
 
 if TYPE_CHECKING:
     from tflite_quantizer.calibration.recorder import Recorder
     from tflite_quantizer.comparison.api import Comparison, compare
-    from tflite_quantizer.download.format import PackError
-    from tflite_quantizer.download.packer import pack
-    from tflite_quantizer.download.unpacker import unpack
+    from tflite_quantizer.packs.format import PackError
+    from tflite_quantizer.packs.packer import pack
+    from tflite_quantizer.packs.unpacker import unpack
 else:
 
     def __getattr__(name):

@@ -19,7 +19,7 @@ from tflite_quantizer.recipe.loading import (
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.result import Result
 from tflite_quantizer.source import Input, ModelLike, ModelSection, Source, open_input
-from tflite_quantizer.targets import find_target
+from tflite_quantizer.targets.profile import find_target
 from tflite_quantizer.utils.errors import (
     DataError,
     QuantizerWarning,
@@ -31,8 +31,8 @@ from tflite_quantizer.utils.errors import (
 if TYPE_CHECKING:
     from tflite_quantizer.auto.result import AutoResult
     from tflite_quantizer.calibration.calibrate import Calibration
-    from tflite_quantizer.calibration.samples import DataLike
-    from tflite_quantizer.comparison.metrics import Metric
+    from tflite_quantizer.data.samples import DataLike
+    from tflite_quantizer.execution.metrics import Metric
 
 AnyResult = TypeVar("AnyResult", bound=Result)
 

@@ -4,25 +4,25 @@ import json
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tflite_quantizer.algorithms.observer import Observed
+from tflite_quantizer.algorithms.activations.observer import Observed
 from tflite_quantizer.calibration.calibrate import Calibration
-from tflite_quantizer.calibration.samples import Call
 from tflite_quantizer.comparison.check import Checker
-from tflite_quantizer.macs import macs
+from tflite_quantizer.data.samples import Call
+from tflite_quantizer.ops.macs import macs
+from tflite_quantizer.passes.absorption import absorb_biases
+from tflite_quantizer.passes.balancing import balance
+from tflite_quantizer.passes.fusion import fuse_activations
 from tflite_quantizer.pipeline import Request, build, result_of
 from tflite_quantizer.planning.fragile import EFFORTS, Effort, FragileOps, starved_inputs
 from tflite_quantizer.planning.params_generator import ParamsGenerator, bounds_of
 from tflite_quantizer.planning.plan import Check, Plan
 from tflite_quantizer.recipe.json_format import rule_to_json
 from tflite_quantizer.result import Result
-from tflite_quantizer.rewrites.absorption import absorb_biases
-from tflite_quantizer.rewrites.balancing import balance
-from tflite_quantizer.rewrites.fusion import fuse_activations
 from tflite_quantizer.source import open_source
-from tflite_quantizer.targets import CPU
+from tflite_quantizer.targets.profile import CPU
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.errors import AccuracyError
-from tflite_quantizer.utils.graph import Model, Op, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 
 GOOD_DB = 20.0
 MIN_GAIN_DB = 1.0  # For which it is worth leaving the recipe further behind.

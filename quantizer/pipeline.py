@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from tflite_quantizer.passes.batch import pin_batch
+from tflite_quantizer.passes.verifier import verify
 from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.planning.params_generator import ParamsGenerator, with_scales
 from tflite_quantizer.planning.plan import Plan
@@ -14,18 +16,16 @@ from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.result import Result
 from tflite_quantizer.source import Source
 from tflite_quantizer.summary import by_reason
-from tflite_quantizer.targets import CPU, Target
+from tflite_quantizer.targets.profile import CPU, Target
 from tflite_quantizer.transformer import transform
-from tflite_quantizer.transformer.batch import pin_batch
 from tflite_quantizer.utils.errors import DataError, RecipeError
-from tflite_quantizer.utils.graph import Model
+from tflite_quantizer.utils.graph.ir import Model
 from tflite_quantizer.utils.modelfile.writer import lay_out
 from tflite_quantizer.utils.text import quoted
-from tflite_quantizer.verifier import verify
 
 if TYPE_CHECKING:
     from tflite_quantizer.calibration.calibrate import Calibration
-    from tflite_quantizer.calibration.samples import Call
+    from tflite_quantizer.data.samples import Call
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,14 @@ def build(
     """Take a plan without scales to a verified model."""
     algorithms = {d.form.algorithm: a for d in plan.decisions if d.form and (a := d.algorithm)}
     if any(algorithm.prepares for algorithm in algorithms.values()) or plan.target is not CPU:
-        from tflite_quantizer.rewrites import lowering, rotation, scaling
+        from tflite_quantizer.passes import lowering, rotation, scaling
 
         unrotated = scaling.scale_columns(lowering.lower(plan))
         plan = rotation.rotate_columns(unrotated)
         if plan is not unrotated:
             plan = _with_rotated_ranges(plan, calls)
     if fitted := [key for key, algorithm in algorithms.items() if algorithm.uses == "hessian"]:
-        from tflite_quantizer.calibration.fitting import fit_weights
+        from tflite_quantizer.passes.fitting import fit_weights
 
         if not calls:
             raise DataError(f"{fitted[0]} needs the samples themselves, not saved statistics")
@@ -90,7 +90,7 @@ def _with_rotated_ranges(plan: Plan, calls: "Sequence[Call]") -> Plan:
     """No statistics of a tensor tell its range after a rotation, so the model runs again."""
     if not any(d.is_static and d.prepares == "rotation" for d in plan.decisions):
         return plan
-    from tflite_quantizer.calibration.collect import observe
+    from tflite_quantizer.calibration.observation import observe
 
     if not calls:
         raise DataError("a static rotation needs the samples themselves, not saved statistics")

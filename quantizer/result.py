@@ -10,12 +10,12 @@ from tflite_quantizer.recipe.json_format import rule_to_json
 from tflite_quantizer.source import Input, Source
 from tflite_quantizer.summary import summarize
 from tflite_quantizer.utils import text
-from tflite_quantizer.utils.files import StrPath, atomic_output
 from tflite_quantizer.utils.modelfile.writer import ModelFile
+from tflite_quantizer.utils.system.files import StrPath, atomic_output
 
 if TYPE_CHECKING:
-    from tflite_quantizer.calibration.samples import DataLike
     from tflite_quantizer.comparison.api import Comparison
+    from tflite_quantizer.data.samples import DataLike
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from tflite_quantizer.ops import row_of
+from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.pipeline import Request, run
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.planning.plan import Decision
@@ -15,8 +15,8 @@ from tflite_quantizer.result import Result
 from tflite_quantizer.source import Input, ModelSection, Source
 from tflite_quantizer.summary import summarize
 from tflite_quantizer.utils import text
-from tflite_quantizer.utils.container import BLOCK, ContainerFile, Section
 from tflite_quantizer.utils.errors import DataError, QuantizerError, RecipeError, unknown
+from tflite_quantizer.utils.modelfile.container import BLOCK, ContainerFile, Section
 from tflite_quantizer.utils.modelfile.writer import ModelFile, lay_out
 
 if TYPE_CHECKING:

@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 
 from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import ModelError, expect
-from tflite_quantizer.utils.files import StrPath, as_path, map_file, sha256
-from tflite_quantizer.utils.graph import Model
+from tflite_quantizer.utils.graph.ir import Model
 from tflite_quantizer.utils.modelfile.identify import is_container
 from tflite_quantizer.utils.modelfile.reader import read_model
+from tflite_quantizer.utils.system.files import StrPath, as_path, map_file, sha256
 from tflite_quantizer.utils.text import quoted
 
 if TYPE_CHECKING:
-    from tflite_quantizer.utils.container import Container, Section
+    from tflite_quantizer.utils.modelfile.container import Container, Section
 
 ModelLike = StrPath | bytes | bytearray | memoryview
 Bytes = NDArray[np.uint8]
@@ -122,7 +122,10 @@ def model_sections(model: ModelLike | Source | Input) -> tuple[ModelSection, ...
 
 
 def _open_container(path: Path | None, data: Bytes, name: str) -> Input:
-    from tflite_quantizer.utils.container import MODEL, read_container  # Bare models skip it.
+    from tflite_quantizer.utils.modelfile.container import (  # Bare models skip it.
+        MODEL,
+        read_container,
+    )
 
     container = read_container(data, name)
     sections, seen = [], Counter[str]()

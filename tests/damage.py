@@ -21,8 +21,8 @@ from runtimes import unpack
 from weight_models import WEIGHT_MODELS
 
 from tflite_quantizer import Quantizer, QuantizerError, QuantizerWarning, Statistics
-from tflite_quantizer.calibration.samples import read_samples
 from tflite_quantizer.cli import inspect
+from tflite_quantizer.data.samples import read_samples
 from tflite_quantizer.recipe.loading import load_recipes, locate, recipes_to_json
 from tflite_quantizer.source import open_source
 

@@ -5,7 +5,7 @@ import pytest
 
 from tflite_quantizer.algorithms import Algorithm, quantize_array, register, registry, tiling
 from tflite_quantizer.algorithms.float16 import to_float16, to_float32
-from tflite_quantizer.utils.packing import pack, unpack
+from tflite_quantizer.utils.modelfile.packing import pack, unpack
 
 # (shape, channel axis, block size)
 LAYOUTS = [

@@ -11,15 +11,15 @@ from builder import Graph, fb, serialize
 from runtimes import MODELS, run, undelegated, unpack
 
 from tflite_quantizer import ModelError, Quantizer, Rule, compare, load_recipe
-from tflite_quantizer.calibration import sweep
-from tflite_quantizer.calibration.samples import read_samples
 from tflite_quantizer.cli import main
 from tflite_quantizer.comparison.diagnosis import Scopes
-from tflite_quantizer.comparison.metrics import MAX_DB, OutputMeter
+from tflite_quantizer.comparison.layer_error import Tally
 from tflite_quantizer.comparison.random_inputs import random_calls
-from tflite_quantizer.comparison.scoring import run_reference, score
-from tflite_quantizer.comparison.tally import Tally
-from tflite_quantizer.macs import macs
+from tflite_quantizer.data.samples import read_samples
+from tflite_quantizer.execution import sweep
+from tflite_quantizer.execution.evaluator import run_reference, score
+from tflite_quantizer.execution.metrics import MAX_DB, OutputMeter
+from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.source import open_source
 

@@ -22,7 +22,7 @@ from runtimes import (
 
 from tflite_quantizer import Quantizer, RecipeError, Rule
 from tflite_quantizer.algorithms import quantize_array
-from tflite_quantizer.utils import packing
+from tflite_quantizer.utils.modelfile import packing
 
 FC = "FULLY_CONNECTED"
 

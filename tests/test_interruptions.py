@@ -94,7 +94,7 @@ def test_a_kill_without_warning_spares_the_existing_file():
 
 def test_a_crash_in_the_runtime_is_reported():
     crash = """
-from tflite_quantizer.utils.runtime import Runner
+from tflite_quantizer.execution.runtime import Runner
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 Runner.run = lambda *_: (os.write(2, b"last words"), os.abort())"""
     status, err = finish(start(STATIC, crash))

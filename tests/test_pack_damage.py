@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tflite_quantizer import PackError, unpack
-from tflite_quantizer.download import format as layout
+from tflite_quantizer.packs import format as layout
 
 GOOD = (Path(__file__).parent / "data/version1.pack").read_bytes()
 BASE = bytes(range(16))

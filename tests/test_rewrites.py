@@ -26,12 +26,12 @@ from runtimes import LITERT, kinds, run
 from static_helpers import A8, A16
 
 from tflite_quantizer import Quantizer, Rule
-from tflite_quantizer.rewrites.absorption import absorb_biases
-from tflite_quantizer.rewrites.balancing import balance
-from tflite_quantizer.rewrites.fusion import fuse_activations
-from tflite_quantizer.rewrites.lowering import lower
-from tflite_quantizer.rewrites.rotation import rotate_columns
-from tflite_quantizer.rewrites.scaling import scale_columns
+from tflite_quantizer.passes.absorption import absorb_biases
+from tflite_quantizer.passes.balancing import balance
+from tflite_quantizer.passes.fusion import fuse_activations
+from tflite_quantizer.passes.lowering import lower
+from tflite_quantizer.passes.rotation import rotate_columns
+from tflite_quantizer.passes.scaling import scale_columns
 
 SANDWICHES = [
     *((maker, "nothing", "conv") for maker in MAKERS),

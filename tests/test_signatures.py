@@ -21,8 +21,8 @@ from containers import (
 from runtimes import LITERT, assert_close, find, interpreter, ops, run, sqnr
 
 from tflite_quantizer import DataError, Quantizer, QuantizerWarning, RecipeError, Recorder
-from tflite_quantizer.calibration.samples import read_samples
 from tflite_quantizer.cli import main
+from tflite_quantizer.data.samples import read_samples
 from tflite_quantizer.source import open_source
 
 STATIC = "static_wi8_ai8"

@@ -8,7 +8,7 @@ from runtimes import LITERT, MICRO, assert_close, find, ops, type_of, unpack
 from weight_models import WEIGHT_MODELS
 
 from tflite_quantizer import Quantizer, Rule
-from tflite_quantizer.ops import OPS, RECURRENT_OPS
+from tflite_quantizer.ops.table import OPS, RECURRENT_OPS
 
 INTEGER_OPS = [kind for kind, row in OPS.items() if row.a8 or row.a16]
 GRANULARITIES = {"t": "TENSORWISE", "c": "CHANNELWISE"}

@@ -13,9 +13,9 @@ from runtimes import MODELS, assert_close, find
 from static_helpers import A8, chain, seen, static
 
 from tflite_quantizer import DataError, OutputExistsError, Quantizer, RecipeError, Statistics
-from tflite_quantizer.algorithms.ranges import RANGE_METHODS
-from tflite_quantizer.calibration import sweep
+from tflite_quantizer.algorithms.activations.ranges import RANGE_METHODS
 from tflite_quantizer.cli import main
+from tflite_quantizer.execution import sweep
 
 PATH, DATA = MODELS / "digits.tflite", MODELS / "digits.calib.npz"
 DIGITS, IMAGES = PATH.read_bytes(), np.load(DATA)["image"][:32]

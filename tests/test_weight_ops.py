@@ -8,7 +8,7 @@ from runtimes import assert_close, find, kinds, ops, type_of, undelegated
 from weight_models import WEIGHT_MODELS
 
 from tflite_quantizer import Quantizer, RecipeError, Rule
-from tflite_quantizer.ops import OPS
+from tflite_quantizer.ops.table import OPS
 
 GRANULARITIES = {"t": "TENSORWISE", "c": "CHANNELWISE", "b": "BLOCKWISE_32"}
 FORMATS = [f"{bits}{letter}" for bits in (8, 4, 2) for letter in GRANULARITIES]

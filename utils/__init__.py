@@ -1,1 +1,1 @@
-"""Model files, packing, threads and the runtime adapter. Knows nothing of recipes."""
+"""The graph, model files and system plumbing. Knows nothing of recipes."""

@@ -5,7 +5,7 @@ import numpy as np
 from tflite_quantizer.algorithms.grid import Floats, Spec, UniformQuantParams
 from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.algorithms.registry import Algorithm, register
-from tflite_quantizer.utils.scratch import scratch
+from tflite_quantizer.utils.system.scratch import scratch
 
 # Candidates, as shares of the scale that just spans the group. A block holds so few values that a
 # slightly larger scale can happen to fit them better.

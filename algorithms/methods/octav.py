@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tflite_quantizer.algorithms.grid import Floats, Spec, UniformQuantParams, absolute, peaks
 from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.algorithms.registry import Algorithm, register
-from tflite_quantizer.utils.scratch import scratch
+from tflite_quantizer.utils.system.scratch import scratch
 
 MAX_STEPS = 10
 

@@ -6,22 +6,22 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tflite_quantizer.auto.menu import Layer, Option
+from tflite_quantizer.auto.menu import Option, WeightGroup
 from tflite_quantizer.comparison.diagnosis import Scopes
-from tflite_quantizer.ops import row_of
+from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.forms import obstacle
 from tflite_quantizer.recipe.rule import Form, Rule
-from tflite_quantizer.targets import CPU
-from tflite_quantizer.utils.graph import Op
+from tflite_quantizer.targets.profile import CPU
+from tflite_quantizer.utils.graph.ir import Op
 
 RUNG_SPACING = 0.03
 
-Allocation = dict[Layer, Option]
+Allocation = dict[WeightGroup, Option]
 
 
 @dataclass(frozen=True)
 class Upgrade:
-    layer: Layer
+    layer: WeightGroup
     option: Option
     nbytes: int  # More than the option before.
     gain: float  # Less error than it.
@@ -30,7 +30,7 @@ class Upgrade:
 class Ladder:
     """From the smallest form of every layer to the best, by the most gain for each byte first."""
 
-    def __init__(self, sensitivity: Mapping[Layer, float], fast_only: bool) -> None:
+    def __init__(self, sensitivity: Mapping[WeightGroup, float], fast_only: bool) -> None:
         self.bottom: Allocation = {}
         self.upgrades: list[Upgrade] = []
         for layer, weight in sensitivity.items():
@@ -82,7 +82,7 @@ def weight_bytes(allocation: Allocation) -> int:
 
 
 def rules_for(
-    forms: Mapping[Layer, Form | None], scopes: Scopes, base: Rule | None
+    forms: Mapping[WeightGroup, Form | None], scopes: Scopes, base: Rule | None
 ) -> tuple[Rule, ...]:
     """One rule for each form, after the rule for all other ops."""
     ops: defaultdict[Form | None, list[Op]] = defaultdict(list)
@@ -97,7 +97,7 @@ def rules_for(
     return (*([base] if base else []), *own)
 
 
-def on_integer_kernels(layer: Layer, form: Form | None) -> Form | None:
+def on_integer_kernels(layer: WeightGroup, form: Form | None) -> Form | None:
     """The same 8-bit weights under a dynamic kernel, where that is a fast one."""
     if form is None or form.is_float16 or form.mode != "weight_only" or form.bits < 8:
         return form

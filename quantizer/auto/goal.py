@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 
-from tflite_quantizer.comparison.scoring import Score
+from tflite_quantizer.execution.evaluator import Score
 from tflite_quantizer.utils.errors import QuantizerError
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}

@@ -13,8 +13,8 @@ from tflite_quantizer.planning import forms
 from tflite_quantizer.planning.columns import known_inputs, source_of
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.recipe.rule import FLOAT16, Activations, Form
-from tflite_quantizer.targets import CPU, Target
-from tflite_quantizer.utils.graph import Op
+from tflite_quantizer.targets.profile import CPU, Target
+from tflite_quantizer.utils.graph.ir import Op
 from tflite_quantizer.utils.grouping import connected
 
 FITTED, SEARCHED = "GPTQ", "MSE"
@@ -52,7 +52,7 @@ class Option:
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class WeightGroup:
     """Ops that take one form, because they share weights or because no regex tells them apart."""
 
     decisions: tuple[Decision, ...]
@@ -64,7 +64,7 @@ class Layer:
         return [decision.op for decision in self.decisions]
 
 
-def find_layers(plan: Plan) -> list[Layer]:
+def find_layers(plan: Plan) -> list[WeightGroup]:
     """From a plan that lists every op with weights."""
     decisions = [d for d in plan.decisions if d.weights]
     decisions = [
@@ -76,7 +76,7 @@ def find_layers(plan: Plan) -> list[Layer]:
     return [layer for group in connected(keyed) if (layer := _layer(group, plan))]
 
 
-def _layer(decisions: Sequence[Decision], plan: Plan) -> Layer | None:
+def _layer(decisions: Sequence[Decision], plan: Plan) -> WeightGroup | None:
     weights = list({w.constant.storage: w for d in decisions for w in d.weights}.values())
     meter = _NoiseMeter(
         max(decisions, key=lambda d: (bool(source_of(d)), d.weights[0].constant.size)), plan
@@ -95,7 +95,7 @@ def _layer(decisions: Sequence[Decision], plan: Plan) -> Layer | None:
                     form, nbytes, meter.noise(form) / probe_noise, is_fast or plan.target is not CPU
                 )
             )
-    return Layer(tuple(decisions), tuple(options), probe_noise) if len(options) > 1 else None
+    return WeightGroup(tuple(decisions), tuple(options), probe_noise) if len(options) > 1 else None
 
 
 def _allowed(decisions: Sequence[Decision], target: Target) -> Iterator[Form]:

@@ -11,17 +11,17 @@ from tflite_quantizer.auto.search import Search, Trial
 from tflite_quantizer.calibration.calibrate import Calibration
 from tflite_quantizer.comparison.api import compare_on
 from tflite_quantizer.comparison.charts import Point
-from tflite_quantizer.comparison.metrics import Metric
-from tflite_quantizer.comparison.scoring import Score
+from tflite_quantizer.execution.evaluator import Score
+from tflite_quantizer.execution.metrics import Metric
 from tflite_quantizer.pipeline import Request
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.result import Result
 from tflite_quantizer.sections import assemble, room_for, run_section, section_type
 from tflite_quantizer.source import Input, ModelSection, Source, open_source
-from tflite_quantizer.targets import CPU
+from tflite_quantizer.targets.profile import CPU
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.errors import AccuracyError
-from tflite_quantizer.utils.files import StrPath, atomic_output
+from tflite_quantizer.utils.system.files import StrPath, atomic_output
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,24 +9,24 @@ from dataclasses import dataclass, replace
 from tflite_quantizer.auto import allocation, menu
 from tflite_quantizer.auto.allocation import Allocation, Ladder
 from tflite_quantizer.auto.goal import Goal, describe
-from tflite_quantizer.auto.menu import Layer
+from tflite_quantizer.auto.menu import WeightGroup
 from tflite_quantizer.auto.sensitivity import sensitivities
 from tflite_quantizer.calibrated import GOOD_DB, LARGE_MACS, best_attempt
 from tflite_quantizer.calibration.calibrate import Calibration
-from tflite_quantizer.calibration.collect import observe
-from tflite_quantizer.calibration.samples import Call
+from tflite_quantizer.calibration.observation import observe
 from tflite_quantizer.comparison.check import Checker, first_calls
 from tflite_quantizer.comparison.diagnosis import Scopes
-from tflite_quantizer.comparison.metrics import Metric
-from tflite_quantizer.comparison.scoring import Score
-from tflite_quantizer.macs import macs
+from tflite_quantizer.data.samples import Call
+from tflite_quantizer.execution.evaluator import Score
+from tflite_quantizer.execution.metrics import Metric
+from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.pipeline import Request, build, run
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.planning.storage import count_readers
 from tflite_quantizer.recipe.loading import load_recipe
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.result import Result
-from tflite_quantizer.targets import CPU
+from tflite_quantizer.targets.profile import CPU
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.errors import AccuracyError, DataError, RecipeError, TargetError
 from tflite_quantizer.utils.modelfile.writer import lay_out
@@ -168,7 +168,7 @@ class Search:
                 self.trials[rules] = Trial(label, rules, lay_out(model).size, scores[0], is_safe)
         return self.trials[rules]
 
-    def _layers(self) -> list[Layer]:
+    def _layers(self) -> list[WeightGroup]:
         generator = ParamsGenerator(
             self.request.source.model, self.request.target.name, self.observed
         )
@@ -183,14 +183,14 @@ class Search:
         )
         return menu.find_layers(replace(plan, decisions=tuple(free)))
 
-    def _sensitivities(self, layers: Sequence[Layer]) -> dict[Layer, float]:
+    def _sensitivities(self, layers: Sequence[WeightGroup]) -> dict[WeightGroup, float]:
         model = self.request.source.model
         checker = Checker(
             model, first_calls(Checker.affordable(model, self.calls), MAX_PROBE_SAMPLES)
         )
         generator, request = ParamsGenerator(model), replace(self.request, target=CPU, io=None)
 
-        def probe(bundle: Sequence[Layer]) -> float:
+        def probe(bundle: Sequence[WeightGroup]) -> float:
             rules = allocation.rules_for(dict.fromkeys(bundle, menu.PROBE), self.scopes, None)
             plan = generator.decide(rules, exact=True)
             if not any(decision.form for decision in plan.decisions):

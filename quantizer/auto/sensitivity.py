@@ -8,10 +8,10 @@ import math
 import statistics
 from collections.abc import Callable, Hashable, Sequence
 
-from tflite_quantizer.auto.menu import Layer
-from tflite_quantizer.utils.graph import Model
+from tflite_quantizer.auto.menu import WeightGroup
+from tflite_quantizer.utils.graph.ir import Model
 from tflite_quantizer.utils.grouping import connected
-from tflite_quantizer.utils.progress import Progress
+from tflite_quantizer.utils.system.progress import Progress
 
 MAX_PROBES = 64
 ROLE_DEPTH = 3  # The ops after a layer that tell its part.
@@ -19,8 +19,8 @@ MIN_GAIN_SHARE = 0.02  # Of the median. An output that is an index may hide a pr
 
 
 def sensitivities(
-    layers: Sequence[Layer], model: Model, probe: Callable[[Sequence[Layer]], float]
-) -> dict[Layer, float]:
+    layers: Sequence[WeightGroup], model: Model, probe: Callable[[Sequence[WeightGroup]], float]
+) -> dict[WeightGroup, float]:
     """The output error of each layer in the form `PROBE`. `probe` measures it for several."""
     bundles = _bundles(layers, model)
     gains = []
@@ -36,21 +36,21 @@ def sensitivities(
     }
 
 
-def _bundles(layers: Sequence[Layer], model: Model) -> list[Sequence[Layer]]:
+def _bundles(layers: Sequence[WeightGroup], model: Model) -> list[Sequence[WeightGroup]]:
     users = {tensor: ops for graph in model.subgraphs for tensor, ops in graph.users().items()}
 
-    def role(layer: Layer) -> Hashable:
+    def role(layer: WeightGroup) -> Hashable:
         op, after = layer.ops[0], list[str]()
         while len(after) < ROLE_DEPTH and op.outputs and (following := users.get(op.outputs[0])):
             op = following[0]
             after.append(op.kind)
         return layer.ops[0].kind, layer.decisions[0].weights[0].constant.shape, *after
 
-    bundles: list[Sequence[Layer]] = [*connected((layer, [role(layer)]) for layer in layers)]
+    bundles: list[Sequence[WeightGroup]] = [*connected((layer, [role(layer)]) for layer in layers)]
     if len(bundles) > MAX_PROBES:
         bundles = [*connected((layer, [layer.ops[0].kind]) for layer in layers)]
 
-    def stake(bundle: Sequence[Layer]) -> float:
+    def stake(bundle: Sequence[WeightGroup]) -> float:
         """Roughly what there is to gain by telling its layers apart."""
         return (len(bundle) - 1) * math.sqrt(sum(layer.options[0].nbytes for layer in bundle))
 

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tflite_quantizer.calibration.collect import observe
-from tflite_quantizer.calibration.samples import Call, DataLike, read_samples
+from tflite_quantizer.calibration.observation import observe
 from tflite_quantizer.calibration.statistics import (
     Statistics,
     from_named_ranges,
     is_named_ranges,
     read_saved,
 )
+from tflite_quantizer.data.samples import Call, DataLike, read_samples
+from tflite_quantizer.execution.runtime import require_runtime
 from tflite_quantizer.source import Source
 from tflite_quantizer.utils.errors import DataError
-from tflite_quantizer.utils.files import read_json
-from tflite_quantizer.utils.runtime import require_runtime
+from tflite_quantizer.utils.system.files import read_json
 
 
 class Calibration:

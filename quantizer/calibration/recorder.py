@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from tflite_quantizer.calibration import binding
-from tflite_quantizer.calibration.recording import Recording
 from tflite_quantizer.calibration.routing import Routes
+from tflite_quantizer.data import binding
+from tflite_quantizer.data.recording import Recording
+from tflite_quantizer.execution.runtime import Runner
 from tflite_quantizer.source import ModelLike, ModelSection, open_input
-from tflite_quantizer.utils.codes import Array
 from tflite_quantizer.utils.errors import DataError, unknown
-from tflite_quantizer.utils.files import StrPath, atomic_output
-from tflite_quantizer.utils.graph import Signature
-from tflite_quantizer.utils.runtime import Runner
+from tflite_quantizer.utils.graph.codes import Array
+from tflite_quantizer.utils.graph.ir import Signature
+from tflite_quantizer.utils.system.files import StrPath, atomic_output
 
 
 class Recorder:

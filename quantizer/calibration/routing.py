@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tflite_quantizer.calibration.calibrate import Calibration
-from tflite_quantizer.calibration.samples import Call, DataLike
 from tflite_quantizer.calibration.statistics import Statistics
+from tflite_quantizer.data.samples import Call, DataLike
 from tflite_quantizer.source import Input, ModelSection, Source
-from tflite_quantizer.utils.graph import Model, Signature, Subgraph
+from tflite_quantizer.utils.graph.ir import Model, Signature, Subgraph
 
 
 class Routes:

@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tflite_quantizer.algorithms.observer import BINS, MASK_LEVEL, Channels, Observed
+from tflite_quantizer.algorithms.activations.observer import BINS, MASK_LEVEL, Channels, Observed
 from tflite_quantizer.source import Source
 from tflite_quantizer.utils.errors import DataError, expect
-from tflite_quantizer.utils.files import StrPath, as_path, atomic_output
-from tflite_quantizer.utils.graph import Model, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Tensor
+from tflite_quantizer.utils.system.files import StrPath, as_path, atomic_output
 
 if TYPE_CHECKING:
-    from tflite_quantizer.calibration.samples import Call
+    from tflite_quantizer.data.samples import Call
 
 FORMAT_KEY, FORMAT_VERSION = "tflq_statistics_version", 1
 _SCALARS = ("low", "high", "unmasked_low", "average_low", "average_high")
 _PER_CHANNEL = ("low", "high", "total", "squares")
 _FLOAT_MAX, _MAX_COUNT = float(np.finfo(np.float32).max), 1 << 50
 
-Place = tuple[int, int]
+TensorIndex = tuple[int, int]
 """The index of a subgraph, and of a tensor in it."""
 
 
@@ -31,7 +31,7 @@ class Statistics:
     """The ranges and histograms of one model's activations. A saved file holds no samples."""
 
     samples: int
-    tensors: Mapping[Place, Observed]
+    tensors: Mapping[TensorIndex, Observed]
     _model: Source | str  # Or its SHA-256, which takes a while and is seldom needed.
     calls: Sequence["Call"] = field(default=(), compare=False)
 
@@ -104,7 +104,7 @@ class Statistics:
         return f"<Statistics of {len(self.tensors):,} tensors from {self.samples:,} samples>"
 
 
-def _places(model: Model) -> dict[Place, Tensor]:
+def _places(model: Model) -> dict[TensorIndex, Tensor]:
     return {
         (g, i): t for g, graph in enumerate(model.subgraphs) for i, t in enumerate(graph.tensors)
     }
@@ -112,7 +112,7 @@ def _places(model: Model) -> dict[Place, Tensor]:
 
 def read_saved(path: Path) -> Statistics | None:
     """None if the file holds other arrays."""
-    from tflite_quantizer.calibration.array_files import open_arrays  # It imports zipfile.
+    from tflite_quantizer.data.array_files import open_arrays  # It imports zipfile.
 
     with open_arrays(path) as stored:
         if not isinstance(stored, dict) or FORMAT_KEY not in stored:

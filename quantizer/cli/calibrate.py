@@ -5,7 +5,7 @@ import argparse
 from tflite_quantizer.api import Quantizer
 from tflite_quantizer.cli import options
 from tflite_quantizer.utils import text
-from tflite_quantizer.utils.files import check_output
+from tflite_quantizer.utils.system.files import check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tflite_quantizer.cli import options, process
 from tflite_quantizer.comparison.api import LAYER_SAMPLES, compare
-from tflite_quantizer.comparison.scoring import Score
+from tflite_quantizer.execution.evaluator import Score
 from tflite_quantizer.utils.errors import QuantizerError
 from tflite_quantizer.utils.text import printable
 

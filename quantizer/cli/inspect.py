@@ -9,15 +9,15 @@ from typing import Any
 
 from tflite_quantizer.api import Quantizer
 from tflite_quantizer.cli import options
-from tflite_quantizer.planning.constants import Constant, find_constants
+from tflite_quantizer.ops.constants import Constant, find_constants
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.source import Input, Source, open_input
 from tflite_quantizer.summary import summarize
 from tflite_quantizer.utils import text
-from tflite_quantizer.utils.container import KINDS
-from tflite_quantizer.utils.graph import Model, Op, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
+from tflite_quantizer.utils.modelfile.container import KINDS
 
 Json = dict[str, Any]
 MIN_SCOPE_WIDTH = 48

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tflite_quantizer.targets import TARGETS
+from tflite_quantizer.targets.profile import TARGETS
 from tflite_quantizer.utils.errors import QuantizerError
-from tflite_quantizer.utils.files import StrPath, check_output
+from tflite_quantizer.utils.system.files import StrPath, check_output
 
 Output = str | dict[str, Any]
 """What a command returns: text, or under --json an object."""

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tflite_quantizer.algorithms.adaquant import DEFAULT_WEIGHT, NOISE_FLOOR_DB
 from tflite_quantizer.cli import options
-from tflite_quantizer.download.packer import pack
-from tflite_quantizer.download.report import PackReport, UnpackReport
+from tflite_quantizer.packs.packer import pack
+from tflite_quantizer.packs.report import PackReport, UnpackReport
 from tflite_quantizer.utils.text import printable
 
 

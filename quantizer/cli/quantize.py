@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-from tflite_quantizer.algorithms.ranges import RANGE_METHODS
+from tflite_quantizer.algorithms.activations.ranges import RANGE_METHODS
 from tflite_quantizer.api import Quantizer
 from tflite_quantizer.cli import options
 from tflite_quantizer.planning.interface import IO_TYPES
 from tflite_quantizer.recipe.loading import DEFAULT_RECIPE
-from tflite_quantizer.utils.files import check_output
+from tflite_quantizer.utils.system.files import check_output
 from tflite_quantizer.utils.text import printable
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tflite_quantizer.cli import options
 from tflite_quantizer.cli.pack import add_shared_arguments, describe
-from tflite_quantizer.download.unpacker import unpack
+from tflite_quantizer.packs.unpacker import unpack
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,22 +10,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tflite_quantizer.calibration.routing import Routes
-from tflite_quantizer.calibration.samples import Call, DataLike
 from tflite_quantizer.comparison.check import first_calls
 from tflite_quantizer.comparison.explorer import node_data
-from tflite_quantizer.comparison.interface import counterpart
 from tflite_quantizer.comparison.layers import Layer, compare_layers
-from tflite_quantizer.comparison.metrics import Metric
 from tflite_quantizer.comparison.random_inputs import random_calls
-from tflite_quantizer.comparison.scoring import Score, Speed, run_reference, score
 from tflite_quantizer.comparison.wording import summary
-from tflite_quantizer.macs import mac_shares
+from tflite_quantizer.data.samples import Call, DataLike
+from tflite_quantizer.execution.evaluator import Score, Speed, run_reference, score
+from tflite_quantizer.execution.metrics import Metric
+from tflite_quantizer.execution.pairing import counterpart
+from tflite_quantizer.execution.runtime import require_runtime
+from tflite_quantizer.ops.macs import mac_shares
 from tflite_quantizer.recipe.json_format import rule_to_json
 from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.source import Input, ModelLike, ModelSection, Source, open_input
 from tflite_quantizer.utils.errors import DataError, ModelError, expect, expect_count
-from tflite_quantizer.utils.files import StrPath, atomic_output
-from tflite_quantizer.utils.runtime import require_runtime
+from tflite_quantizer.utils.system.files import StrPath, atomic_output
 
 if TYPE_CHECKING:
     from tflite_quantizer.comparison.charts import Point

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tflite_quantizer.algorithms.observer import bin_edges
+from tflite_quantizer.algorithms.activations.observer import bin_edges
 from tflite_quantizer.comparison import wording
 from tflite_quantizer.comparison.layers import Distribution, Layer
-from tflite_quantizer.comparison.metrics import MAX_DB
+from tflite_quantizer.execution.metrics import MAX_DB
 from tflite_quantizer.utils import text
 
 LEFT, RIGHT, TOP, BOTTOM = 62, 18, 18, 24

@@ -5,17 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tflite_quantizer.calibration.samples import Call
-from tflite_quantizer.calibration.sweep import Sweep
-from tflite_quantizer.comparison.interface import counterpart, feeds_for
-from tflite_quantizer.comparison.metrics import Metric, OutputFigures, OutputMeter
-from tflite_quantizer.comparison.scoring import Score, Speed
-from tflite_quantizer.macs import macs
+from tflite_quantizer.data.samples import Call
+from tflite_quantizer.execution.evaluator import Score, Speed
+from tflite_quantizer.execution.metrics import Metric, OutputFigures, OutputMeter
+from tflite_quantizer.execution.pairing import counterpart, feeds_for
+from tflite_quantizer.execution.sweep import Sweep
+from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.planning.plan import Check
-from tflite_quantizer.utils.codes import Array, to_real
 from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.graph import Model, Signature, Tensor
-from tflite_quantizer.utils.spool import Spool
+from tflite_quantizer.utils.graph.codes import Array, to_real
+from tflite_quantizer.utils.graph.ir import Model, Signature, Tensor
+from tflite_quantizer.utils.system.spool import Spool
 
 RUINED_DB, RUINED_KL, RUINED_AGREEMENT = 5.0, 2.5, 0.3
 HARMLESS_PROBABILITY_ERROR = 0.02  # A detector's "no" is no less a no at 0.002 than at 0.001.

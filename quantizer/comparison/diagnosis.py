@@ -7,13 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from tflite_quantizer.algorithms.observer import MASK_LEVEL
-from tflite_quantizer.comparison.matching import Span
-from tflite_quantizer.comparison.tally import Measured, Spread
-from tflite_quantizer.ops import row_of
+from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL
+from tflite_quantizer.comparison.layer_error import Coverage, Measured
+from tflite_quantizer.comparison.matching import Segment
+from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.recipe.rule import Rule
-from tflite_quantizer.utils.graph import Model, Op, Subgraph, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Op, Subgraph, Tensor
 from tflite_quantizer.utils.modelfile.schema import type_bits
 
 OUTLIER = 8.0  # A channel this many times a typical one takes three bits from the others.
@@ -62,7 +62,7 @@ def _unique_lengths(texts: Iterable[str]) -> dict[str, int]:
     return {text: max(shared[at : at + 2]) + 1 for at, text in enumerate(ordered)}
 
 
-class Doctor:
+class Diagnoser:
     """Diagnoses the layers of one subgraph."""
 
     def __init__(self, graph: Subgraph, scopes: Scopes) -> None:
@@ -70,21 +70,21 @@ class Doctor:
 
     def diagnose(self, measured: Measured, weights: Tensor | None, outliers: Outliers) -> Diagnosis:
         """`weights` are as the quantized model stores them. `outliers` is for earlier tensors."""
-        span = measured.span
-        if span.op.callees:
+        segment = measured.segment
+        if segment.op.callees:
             return Diagnosis("subgraph", "The error arises in the subgraphs that it runs.", None)
-        if found := _of_input(measured.input_spread, span):
-            return self._for(found, span.ops)
+        if found := _of_input(measured.input_coverage, segment):
+            return self._for(found, segment.ops)
         if found := self._of_output(measured, weights):
             return found
-        found = _of_weights(span, weights, outliers) if weights else None
+        found = _of_weights(segment, weights, outliers) if weights else None
         if found is None:
-            is_wide = "INT16" in {tensor.type for op in span.twin_ops for tensor in op.outputs}
-            rule = _wider(span.ops, is_wide)
+            is_wide = "INT16" in {tensor.type for op in segment.twin_ops for tensor in op.outputs}
+            rule = _wider(segment.ops, is_wide)
             found = Diagnosis(
                 "arithmetic", "Its operands are rounded or clipped to integers.", rule
             )
-        return self._for(found, span.ops)
+        return self._for(found, segment.ops)
 
     def _for(self, found: Diagnosis, ops: Iterable[Op]) -> Diagnosis:
         assert found.rule is not None
@@ -92,28 +92,28 @@ class Doctor:
 
     def _of_output(self, measured: Measured, weights: Tensor | None) -> Diagnosis | None:
         """Causes that lie in the range of the output, if those explain most of the error."""
-        span, own, spread = measured.span, measured.own, measured.spread
-        if spread.limits is None:
+        segment, own, coverage = measured.segment, measured.own, measured.coverage
+        if coverage.limits is None:
             return None
-        (low, high), bits = spread.limits, type_bits(span.coded.type) or 8
+        (low, high), bits = coverage.limits, type_bits(segment.coded.type) or 8
         error, step = float(own.error.sum()), (high - low) / (2**bits - 1)
-        ops = [*span.ops, *self._readers(span.tensor)]  # They would only round it again.
-        if spread.clipping_error > error / 2:
-            return self._for(_clipping(spread, "output"), ops)
+        ops = [*segment.ops, *self._readers(segment.tensor)]  # They would only round it again.
+        if coverage.clipping_error > error / 2:
+            return self._for(_clipping(coverage, "output"), ops)
         if weights and own.count * step**2 / 12 < error / 3:
             return None
         rule = _wider(ops, bits > 8)
-        slack = _slack(spread)
+        slack = _slack(coverage)
         channel, ratio = own.outlier()
         if low <= MASK_LEVEL and slack > MAX_SLACK:
             cause, rule = "mask", FLOAT
             explanation = f"A mask stretches the range down to {low:.3g}."
-        elif MAX_SLACK < slack < 1e20 and row_of(span.ops[-1]).scale in ("free", "same"):
+        elif MAX_SLACK < slack < 1e20 and row_of(segment.ops[-1]).scale in ("free", "same"):
             is_shared = any(row_of(op).scale == "same" and _merges(op) for op in ops)
             cause = "shared range" if is_shared else "wide range"
             why = "it is shared with a much larger tensor" if is_shared else "calibration saw more"
             explanation = f"The range is {slack:,.0f} times what the values span: {why}."
-        elif ratio > OUTLIER and not span.is_rescaled and not own.plain:
+        elif ratio > OUTLIER and not segment.is_rescaled and not own.plain:
             cause = "outlier channel"
             explanation = (
                 f"Channel {channel} is {ratio:,.0f} times a typical one, and sets the range."
@@ -133,30 +133,30 @@ class Doctor:
         return found
 
 
-def _slack(spread: Spread) -> float:
-    low, high = spread.limits or (0, 0)
-    return (high - low) / max(max(spread.high, 0) - min(spread.low, 0), 1e-30)
+def _slack(coverage: Coverage) -> float:
+    low, high = coverage.limits or (0, 0)
+    return (high - low) / max(max(coverage.high, 0) - min(coverage.low, 0), 1e-30)
 
 
-def _clipping(spread: Spread, side: str) -> Diagnosis:
-    low, high = spread.limits or (0, 0)
+def _clipping(coverage: Coverage, side: str) -> Diagnosis:
+    low, high = coverage.limits or (0, 0)
     explanation = (
-        f"Its {side} spans {spread.low:.3g} to {spread.high:.3g}, and is clipped at {low:.3g} and "
+        f"Its {side} spans {coverage.low:.3g} to {coverage.high:.3g}, and is clipped at {low:.3g} and "
         f"{high:.3g}. Calibrate on data more like this."
     )
     return Diagnosis("clipping", explanation, FLOAT)
 
 
-def _of_input(spread: Spread, span: Span) -> Diagnosis | None:
+def _of_input(coverage: Coverage, segment: Segment) -> Diagnosis | None:
     """An input of the model that is far from its range, as after other preprocessing."""
-    if not (spread.limits and spread.count):
+    if not (coverage.limits and coverage.count):
         return None
-    step = (spread.limits[1] - spread.limits[0]) / 255
-    if spread.clipping_error > spread.count * step**2:  # Twelve times what rounding costs.
-        return _clipping(spread, "input")
-    if MAX_SLACK < (slack := _slack(spread)) < 1e20 and span.coded.type != "INT16":
+    step = (coverage.limits[1] - coverage.limits[0]) / 255
+    if coverage.clipping_error > coverage.count * step**2:  # Twelve times what rounding costs.
+        return _clipping(coverage, "input")
+    if MAX_SLACK < (slack := _slack(coverage)) < 1e20 and segment.coded.type != "INT16":
         explanation = f"The input's range is {slack:,.0f} times what these samples span."
-        return Diagnosis("wide range", explanation, _wider(span.ops, is_wide=False))
+        return Diagnosis("wide range", explanation, _wider(segment.ops, is_wide=False))
     return None
 
 
@@ -184,21 +184,21 @@ def mode(op: Op, weights: Tensor) -> str:
     return "dynamic" if weights in op.operands else "weight-only"
 
 
-def _of_weights(span: Span, weights: Tensor, outliers: Outliers) -> Diagnosis | None:
-    op, bits = span.twin_op, type_bits(weights.type) or 8
-    how, layout = mode(op, weights), row_of(span.op).weights
+def _of_weights(segment: Segment, weights: Tensor, outliers: Outliers) -> Diagnosis | None:
+    op, bits = segment.twin_op, type_bits(weights.type) or 8
+    how, layout = mode(op, weights), row_of(segment.op).weights
     if "INT" not in weights.type or layout is None:
         return Diagnosis("weight rounding", f"Its weights have {bits} bits.", FLOAT)
     int8 = A16 if op.outputs[0].type == "INT16" else INT8[how]
     if bits < 8:
         return Diagnosis("few bits", f"Its weights have only {bits} bits.", int8)
     has_channels = "8c" in layout.kernels.get("a8" if how == "static" else "dynamic", "")
-    is_one_scale = granularity(weights) == "per-tensor" and span.tensor.shape[-1:] != (1,)
+    is_one_scale = granularity(weights) == "per-tensor" and segment.tensor.shape[-1:] != (1,)
     if is_one_scale and (has_channels or how == "weight-only"):
         return Diagnosis("one scale", "All channels of its weights share one scale.", int8)
-    if how == "static" and len(span.twin_ops) > 1:  # Values are converted on the way in or out.
+    if how == "static" and len(segment.twin_ops) > 1:  # Values are converted on the way in or out.
         return None
-    channel, ratio = outliers.get(span.op.required(layout.source), (0, 1.0))
+    channel, ratio = outliers.get(segment.op.required(layout.source), (0, 1.0))
     if how == "dynamic" and ratio > OUTLIER:
         explanation = (
             f"Channel {channel} of its input is {ratio:,.0f} times a typical one, and the kernel "

@@ -4,23 +4,23 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from tflite_quantizer.algorithms.observer import Observed
-from tflite_quantizer.calibration.control_flow import calls_by_subgraph
-from tflite_quantizer.calibration.samples import Call
-from tflite_quantizer.calibration.sweep import Sweep, constant_ops, nameless_entry
-from tflite_quantizer.comparison.diagnosis import Diagnosis, Doctor, Scopes, granularity, mode
-from tflite_quantizer.comparison.interface import counterpart, feeds_for
+from tflite_quantizer.algorithms.activations.observer import Observed
+from tflite_quantizer.comparison.diagnosis import Diagnoser, Diagnosis, Scopes, granularity, mode
+from tflite_quantizer.comparison.layer_error import Measured
 from tflite_quantizer.comparison.lockstep import measure
-from tflite_quantizer.comparison.matching import Span, find_spans
-from tflite_quantizer.comparison.metrics import MAX_DB
-from tflite_quantizer.comparison.tally import Measured
-from tflite_quantizer.macs import macs
-from tflite_quantizer.ops import row_of
+from tflite_quantizer.comparison.matching import Segment, find_segments
+from tflite_quantizer.data.samples import Call
+from tflite_quantizer.execution.control_flow import calls_by_subgraph
+from tflite_quantizer.execution.metrics import MAX_DB
+from tflite_quantizer.execution.pairing import counterpart, feeds_for
+from tflite_quantizer.execution.sweep import Sweep, constant_ops, nameless_entry
+from tflite_quantizer.ops.macs import macs
+from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.recipe.rule import Rule
-from tflite_quantizer.utils.files import release
-from tflite_quantizer.utils.graph import Model, Op, Pending, Signature, Subgraph, Tensor
-from tflite_quantizer.utils.spool import Spool
+from tflite_quantizer.utils.graph.ir import Model, Op, Pending, Signature, Subgraph, Tensor
+from tflite_quantizer.utils.system.files import release
+from tflite_quantizer.utils.system.spool import Spool
 
 EXACT_DB = 100.0  # Beyond this, the difference is float32's own rounding.
 
@@ -88,15 +88,15 @@ def compare_layers(model: Model, quantized: Model, calls: Sequence[Call]) -> lis
         pairs = zip(entry.inputs + entry.outputs, other.inputs + other.outputs, strict=True)
         ports = {a: b for (_, a), (_, b) in pairs}
         stores = _Store(sweeps[0].graph, seen[0]), _Store(sweeps[1].graph, seen[1])
-        spans = find_spans(sweeps[0].graph, sweeps[1].graph, ports)
-        changed = {span for span in spans if _is_changed(span, stores)}
-        doctor, outliers = Doctor(sweeps[0].graph, scopes), {}
-        for measured in measure(*sweeps, ours, spans, changed):
-            outliers[measured.span.tensor] = measured.accumulated.outlier()
+        segments = find_segments(sweeps[0].graph, sweeps[1].graph, ports)
+        changed = {segment for segment in segments if _is_changed(segment, stores)}
+        diagnoser, outliers = Diagnoser(sweeps[0].graph, scopes), {}
+        for measured in measure(*sweeps, ours, segments, changed):
+            outliers[measured.segment.tensor] = measured.accumulated.outlier()
             diagnosis = Diagnosis("", "", None)
-            weights = stores[1].weights(measured.span.twin_op)
+            weights = stores[1].weights(measured.segment.twin_op)
             if measured.own_db() < EXACT_DB:
-                diagnosis = doctor.diagnose(measured, weights, outliers)
+                diagnosis = diagnoser.diagnose(measured, weights, outliers)
             layers.append(_layer(index, measured, weights, diagnosis, stores))
     # An op that runs subgraphs only sums up their layers, which say more.
     inner = len(by_subgraph) > len({call.entry.subgraph for call in calls})
@@ -146,13 +146,13 @@ def _calls_quantized(op: Op, model: Model) -> bool:
     return any(any(map(_is_reduced, model.subgraphs[index].tensors)) for index in op.callees)
 
 
-def _is_changed(span: Span, stores: tuple[_Store, _Store]) -> bool:
+def _is_changed(segment: Segment, stores: tuple[_Store, _Store]) -> bool:
     """Whether a layer can have an error of its own. Replaying the others would waste time."""
-    tensors = [t for op in span.twin_ops for t in (*op.operands, *op.outputs)]
-    if any(map(_is_reduced, tensors)) or any(op.callees for op in span.twin_ops):
+    tensors = [t for op in segment.twin_ops for t in (*op.operands, *op.outputs)]
+    if any(map(_is_reduced, tensors)) or any(op.callees for op in segment.twin_ops):
         return True
-    ours, theirs = stores[0].constants(span.ops), stores[1].constants(span.twin_ops)
-    is_alike = [op.kind for op in span.ops] == [op.kind for op in span.twin_ops]
+    ours, theirs = stores[0].constants(segment.ops), stores[1].constants(segment.twin_ops)
+    is_alike = [op.kind for op in segment.ops] == [op.kind for op in segment.twin_ops]
     return not (is_alike and len(ours) == len(theirs) and all(map(_is_same, ours, theirs)))
 
 
@@ -168,8 +168,8 @@ def _is_same(a: Tensor, b: Tensor) -> bool:
     return is_equal
 
 
-def _form(span: Span, weights: Tensor | None) -> str:
-    op = span.twin_op
+def _form(segment: Segment, weights: Tensor | None) -> str:
+    op = segment.twin_op
     kind = op.outputs[0].type.lower()
     if weights is None or weights.type == "FLOAT32":
         return kind
@@ -185,28 +185,28 @@ def _layer(
     diagnosis: Diagnosis,
     stores: tuple[_Store, _Store],
 ) -> Layer:
-    span, spread, positions = measured.span, measured.spread, stores[0].positions
+    segment, coverage, positions = measured.segment, measured.coverage, stores[0].positions
     own, accumulated = measured.own_db(), measured.accumulated.sqnr_db()
     distribution = None
-    if diagnosis.cause and spread.low <= spread.high:
-        share, histogram = spread.clipped / max(measured.own.count, 1), spread.observer.result()
-        distribution = Distribution(spread.low, spread.high, spread.limits, share, histogram)
+    if diagnosis.cause and coverage.low <= coverage.high:
+        share, histogram = coverage.clipped / max(measured.own.count, 1), coverage.observer.result()
+        distribution = Distribution(coverage.low, coverage.high, coverage.limits, share, histogram)
     return Layer(
         subgraph=index,
-        position=positions[span.op],
-        op=span.op.label,
-        scope=scope(span.op),
-        tensor=span.tensor.name,
-        positions=tuple(positions[op] for op in span.ops),
-        form=_form(span, weights),
+        position=positions[segment.op],
+        op=segment.op.label,
+        scope=scope(segment.op),
+        tensor=segment.tensor.name,
+        positions=tuple(positions[op] for op in segment.ops),
+        form=_form(segment, weights),
         own_sqnr_db=own if own < EXACT_DB else MAX_DB,
         accumulated_sqnr_db=accumulated if accumulated < EXACT_DB else MAX_DB,
-        float_bytes=stores[0].new_bytes(span.ops),
-        bytes=stores[1].new_bytes(span.twin_ops),
-        macs=sum(map(macs, span.ops)),
+        float_bytes=stores[0].new_bytes(segment.ops),
+        bytes=stores[1].new_bytes(segment.twin_ops),
+        macs=sum(map(macs, segment.ops)),
         cause=diagnosis.cause,
         explanation=diagnosis.explanation,
         rule=diagnosis.rule,
-        quantized_tensor=span.twin.name,
+        quantized_tensor=segment.twin.name,
         distribution=distribution,
     )

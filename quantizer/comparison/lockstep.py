@@ -7,8 +7,11 @@ float layer the inputs that its quantized twin had, so what differs then is the 
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from tflite_quantizer.calibration.samples import Call
-from tflite_quantizer.calibration.sweep import (
+from tflite_quantizer.comparison import rescaling
+from tflite_quantizer.comparison.layer_error import Measured
+from tflite_quantizer.comparison.matching import Segment, computed
+from tflite_quantizer.data.samples import Call
+from tflite_quantizer.execution.sweep import (
     STATE_TYPES,
     Sweep,
     Values,
@@ -18,13 +21,10 @@ from tflite_quantizer.calibration.sweep import (
     standalone,
     with_setup,
 )
-from tflite_quantizer.comparison import rescaling
-from tflite_quantizer.comparison.matching import Span, computed
-from tflite_quantizer.comparison.tally import Measured
-from tflite_quantizer.utils.codes import Array, from_real, to_real
-from tflite_quantizer.utils.graph import Op, Tensor
-from tflite_quantizer.utils.progress import Progress
-from tflite_quantizer.utils.spool import Parked, Spool
+from tflite_quantizer.utils.graph.codes import Array, from_real, to_real
+from tflite_quantizer.utils.graph.ir import Op, Tensor
+from tflite_quantizer.utils.system.progress import Progress
+from tflite_quantizer.utils.system.spool import Parked, Spool
 
 Shelf = list[dict[Tensor, Parked]]  # For each sample, what later stages need.
 
@@ -51,11 +51,15 @@ class _Replay:
     """The float ops of the changed layers, each reading the quantized model's tensors."""
 
     def __init__(
-        self, sweep: Sweep, calls: Sequence[Call], spans: Sequence[Span], changed: Container[Span]
+        self,
+        sweep: Sweep,
+        calls: Sequence[Call],
+        segments: Sequence[Segment],
+        changed: Container[Segment],
     ) -> None:
         self._sweep, self._layout = sweep, constant_ops(sweep.graph)
-        self._fed = {span.tensor: replace(span.tensor) for span in spans}
-        self._wanted = {span.tensor for span in spans if span in changed}
+        self._fed = {segment.tensor: replace(segment.tensor) for segment in segments}
+        self._wanted = {segment.tensor for segment in segments if segment in changed}
         needed, self._ops = set(self._wanted), dict[Op, Op]()
         for op in reversed(sweep.graph.ops):
             if not op.outputs or not needed.isdisjoint(op.outputs):
@@ -103,34 +107,34 @@ def measure(
     sweep: Sweep,
     other: Sweep,
     calls: Sequence[Call],
-    spans: Sequence[Span],
-    changed: Container[Span],
+    segments: Sequence[Segment],
+    changed: Container[Segment],
 ) -> Iterator[Measured]:
     """`sweep` is the float model's, on `calls`. Layers come in the order in which they run."""
-    by_tensor = {span.tensor: span for span in spans}
-    follower = _Follower(other, {span.twin for span in spans})
-    replay = _Replay(sweep, calls, spans, changed)
+    by_tensor = {segment.tensor: segment for segment in segments}
+    follower = _Follower(other, {segment.twin for segment in segments})
+    replay = _Replay(sweep, calls, segments, changed)
     # A rescaled tensor cannot feed a float op until all samples have shown its gains.
-    stops = {span.tensor for span in spans if span.is_rescaled}
+    stops = {segment.tensor for segment in segments if segment.is_rescaled}
     stages = [part for stage in sweep.stages() for part in _split(stage, stops)]
     with Progress("Comparing layers", sum(map(len, stages)) * len(sweep), "op") as progress:
         for stage in stages:
             here = [by_tensor[t] for op in stage for t in op.outputs if t in by_tensor]
-            found = [Measured(span, span.tensor in sweep.graph.outputs) for span in here]
+            found = [Measured(segment, segment.tensor in sweep.graph.outputs) for segment in here]
             replay.begin(stage)
             runs = _runs(sweep, follower, replay, here)
             gains: dict[Tensor, rescaling.Rescaling] = {}
-            if rescaled := [span.tensor for span in here if span.is_rescaled]:
+            if rescaled := [segment.tensor for segment in here if segment.is_rescaled]:
                 runs, gains = _fitted(runs, rescaled)
             for number, (expected, actual, own) in enumerate(runs):
                 actual |= {tensor: gain.undo(actual[tensor]) for tensor, gain in gains.items()}
                 replay.shelve(number, actual, own)
                 for measured in found:
-                    t = measured.span.tensor
-                    ideal = to_real(own[t], t) if measured.span in changed else None
+                    t = measured.segment.tensor
+                    ideal = to_real(own[t], t) if measured.segment in changed else None
                     measured.add(expected[t], actual[t], ideal, gains.get(t))
-                    if (source := measured.span.input) and source[0] in own:
-                        measured.input_spread.add(to_real(own[source[0]], source[0]))
+                    if (source := measured.segment.input) and source[0] in own:
+                        measured.input_coverage.add(to_real(own[source[0]], source[0]))
                 progress.advance(len(stage))
             yield from found
 
@@ -138,8 +142,10 @@ def measure(
 Run = tuple[Values, Values, Values]  # Expected, actual and replayed, by the float model's tensors.
 
 
-def _runs(sweep: Sweep, follower: _Follower, replay: _Replay, spans: list[Span]) -> Iterator[Run]:
-    twins = {span.twin: span.tensor for span in spans}
+def _runs(
+    sweep: Sweep, follower: _Follower, replay: _Replay, segments: list[Segment]
+) -> Iterator[Run]:
+    twins = {segment.twin: segment.tensor for segment in segments}
     pairs = zip(sweep.values(list(twins.values())), follower.values(twins), strict=True)
     for number, (ours, theirs) in enumerate(pairs):
         actual = {t: _like(to_real(theirs[twin], twin), ours[t]) for twin, t in twins.items()}

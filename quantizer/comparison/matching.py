@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from tflite_quantizer.algorithms.ranges import Range
-from tflite_quantizer.calibration.sweep import STATE_TYPES, constant_ops
-from tflite_quantizer.macs import macs
-from tflite_quantizer.ops import row_of
-from tflite_quantizer.utils.codes import real_range
-from tflite_quantizer.utils.graph import Op, Subgraph, Tensor
+from tflite_quantizer.algorithms.activations.ranges import Range
+from tflite_quantizer.execution.sweep import STATE_TYPES, constant_ops
+from tflite_quantizer.ops.macs import macs
+from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.utils.graph.codes import real_range
+from tflite_quantizer.utils.graph.ir import Op, Subgraph, Tensor
 
 EVERYTHING = (-math.inf, math.inf)
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
@@ -18,7 +18,7 @@ RESCALED = "/rescaled"  # Ends the name of a tensor that holds gain * x + offset
 
 
 @dataclass(frozen=True, eq=False)
-class Span:
+class Segment:
     """The ops of both models that lead to one common tensor from the common tensors before it."""
 
     tensor: Tensor
@@ -63,7 +63,9 @@ def computed(graph: Subgraph) -> dict[Tensor, Op]:
     return {tensor: op for tensor, op in graph.producers().items() if tensor not in layout}
 
 
-def find_spans(graph: Subgraph, other: Subgraph, ports: Mapping[Tensor, Tensor]) -> list[Span]:
+def find_segments(
+    graph: Subgraph, other: Subgraph, ports: Mapping[Tensor, Tensor]
+) -> list[Segment]:
     """In the order of `graph`. `ports` pairs the inputs and outputs, whatever their names."""
     ours, theirs = computed(graph), computed(other)
     real, other_real = ([t for t in made if _is_real(t)] for made in (ours, theirs))
@@ -81,11 +83,11 @@ def find_spans(graph: Subgraph, other: Subgraph, ports: Mapping[Tensor, Tensor])
     users = other.users()
     inputs = {a: input_range(ports[a], users) for a in graph.inputs if a in ports}
 
-    def span(a: Tensor, b: Tensor) -> Span:
+    def segment(a: Tensor, b: Tensor) -> Segment:
         read = ((t, limits) for op in ops[a] for t in op.operands if (limits := inputs.get(t)))
-        return Span(a, b, ops[a], twin_ops[b], useful.get(a, EVERYTHING), next(read, None))
+        return Segment(a, b, ops[a], twin_ops[b], useful.get(a, EVERYTHING), next(read, None))
 
-    return [span(*pair) for pair in twins.items()]
+    return [segment(*pair) for pair in twins.items()]
 
 
 def input_range(tensor: Tensor, users: Mapping[Tensor, list[Op]]) -> Range | None:

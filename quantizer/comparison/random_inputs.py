@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tflite_quantizer.calibration.samples import Call
-from tflite_quantizer.comparison.interface import counterpart
 from tflite_quantizer.comparison.matching import input_range
-from tflite_quantizer.ops import row_of
-from tflite_quantizer.utils.codes import Array, from_real, real_range
+from tflite_quantizer.data.samples import Call
+from tflite_quantizer.execution.pairing import counterpart
+from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.utils.errors import DataError
-from tflite_quantizer.utils.graph import Model, Subgraph, Tensor
-from tflite_quantizer.utils.spool import Spool
+from tflite_quantizer.utils.graph.codes import Array, from_real, real_range
+from tflite_quantizer.utils.graph.ir import Model, Subgraph, Tensor
+from tflite_quantizer.utils.system.spool import Spool
 from tflite_quantizer.utils.text import quoted
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tflite_quantizer.algorithms.gains import STEPS_PER_OCTAVE
-from tflite_quantizer.utils.codes import Array
+from tflite_quantizer.algorithms.activations.gains import STEPS_PER_OCTAVE
+from tflite_quantizer.utils.graph.codes import Array
 
 MIN_OFFSET = 10.0  # In energy, relative to the noise.
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tflite_quantizer.comparison.layers import Layer
-from tflite_quantizer.comparison.metrics import MAX_DB
+from tflite_quantizer.execution.metrics import MAX_DB
 from tflite_quantizer.recipe.json_format import rule_to_json
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.utils import text

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from tflite_quantizer.ops import row_of
+from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.formats import Port
 from tflite_quantizer.planning.plan import Decision
-from tflite_quantizer.utils.graph import Model, Op, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 
 VARIABLE_OPS = ("ASSIGN_VARIABLE", "READ_VARIABLE")
 

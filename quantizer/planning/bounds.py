@@ -7,12 +7,12 @@ setting a range, and why the input of a ReLU spends no codes on negative values.
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from tflite_quantizer.algorithms.observer import MASK_LEVEL, Observed
-from tflite_quantizer.algorithms.ranges import Range, choose_range
-from tflite_quantizer.ops import COMPARISONS, row_of
-from tflite_quantizer.planning.constants import Constant
+from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL, Observed
+from tflite_quantizer.algorithms.activations.ranges import Range, choose_range
+from tflite_quantizer.ops.constants import Constant
+from tflite_quantizer.ops.table import COMPARISONS, row_of
 from tflite_quantizer.recipe.rule import Activations
-from tflite_quantizer.utils.graph import Model, Op, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 
 EVERYTHING: Range = (-math.inf, math.inf)
 MASK_MARGIN = 12.0  # A masked score then weighs at most e^-12 of any other.

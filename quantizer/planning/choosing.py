@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tflite_quantizer.ops import LOWERED, row_of
+from tflite_quantizer.ops.constants import Constant
+from tflite_quantizer.ops.table import LOWERED, row_of
 from tflite_quantizer.planning import forms
 from tflite_quantizer.planning.bounds import Bounds
-from tflite_quantizer.planning.constants import Constant
 from tflite_quantizer.planning.formats import is_conversion
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.planning.scales import data_ports
 from tflite_quantizer.planning.weights import COMPUTED, QUANTIZED, Weight, find_weights
 from tflite_quantizer.recipe.matching import Matcher, scope
 from tflite_quantizer.recipe.rule import ANY_OP, Form, Rule
-from tflite_quantizer.targets import CPU, Target
+from tflite_quantizer.targets.profile import CPU, Target
 from tflite_quantizer.utils.errors import RecipeError
-from tflite_quantizer.utils.graph import Model, Op, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 from tflite_quantizer.utils.text import quoted
 
 EXCLUDED = "the recipe says no_quantize"

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from tflite_quantizer.algorithms.activations.observer import Observed
 from tflite_quantizer.algorithms.grid import Floats
 from tflite_quantizer.algorithms.inputs import Inputs
-from tflite_quantizer.algorithms.observer import Observed
-from tflite_quantizer.ops import row_of
+from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.plan import Decision
-from tflite_quantizer.utils.graph import Op, Tensor
+from tflite_quantizer.utils.graph.ir import Op, Tensor
 
 CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
 _SAME_PADDING = 0

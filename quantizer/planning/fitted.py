@@ -10,11 +10,11 @@ from tflite_quantizer.algorithms.grid import Floats, Spec, UniformQuantParams, d
 from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.algorithms.tensor import QuantizedTensor
 from tflite_quantizer.planning.weights import Weight
-from tflite_quantizer.utils.graph import Pending, Sink
-from tflite_quantizer.utils.parallel import Task
+from tflite_quantizer.utils.graph.ir import Pending, Sink
+from tflite_quantizer.utils.system.threads import Task
 
 if TYPE_CHECKING:
-    from tflite_quantizer.utils.spool import Parked, Spool
+    from tflite_quantizer.utils.system.spool import Parked, Spool
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tflite_quantizer.ops import Fixed
-from tflite_quantizer.utils.graph import Op, Quantization, Subgraph, Tensor
+from tflite_quantizer.ops.table import Fixed
+from tflite_quantizer.utils.graph.ir import Op, Quantization, Subgraph, Tensor
 
 Port = tuple[Op | Subgraph, int]
 """A place where a tensor is read: an op's operand, or a subgraph's output."""

@@ -13,12 +13,12 @@ from tflite_quantizer.algorithms.grid import (
     PER_CHANNEL,
     PER_TENSOR,
 )
-from tflite_quantizer.ops import LOWERED, NO_KERNELS, OPS, row_of
+from tflite_quantizer.ops.table import LOWERED, NO_KERNELS, OPS, row_of
 from tflite_quantizer.planning.special_cases import STATIC_OBSTACLES
 from tflite_quantizer.planning.weights import Weight
 from tflite_quantizer.recipe.rule import BLOCK_SIZES, FLOAT16, WEIGHT_BITS, Form
-from tflite_quantizer.targets import CPU, Target
-from tflite_quantizer.utils.graph import Op
+from tflite_quantizer.targets.profile import CPU, Target
+from tflite_quantizer.utils.graph.ir import Op
 
 SAMPLED_ROWS = 256
 NO_KERNEL = "no kernel is right for"

@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tflite_quantizer.macs import macs
-from tflite_quantizer.ops import CALLERS, row_of
+from tflite_quantizer.ops.macs import macs
+from tflite_quantizer.ops.table import CALLERS, row_of
 from tflite_quantizer.planning.boundaries import VARIABLE_OPS
 from tflite_quantizer.planning.bounds import Bounds
-from tflite_quantizer.planning.clarity import Clarity
 from tflite_quantizer.planning.params_generator import bounds_of
 from tflite_quantizer.planning.plan import Decision, Plan
-from tflite_quantizer.targets import CPU
-from tflite_quantizer.utils.graph import Op, Tensor
+from tflite_quantizer.planning.sqnr_estimate import SqnrEstimator
+from tflite_quantizer.targets.profile import CPU
+from tflite_quantizer.utils.graph.ir import Op, Tensor
 from tflite_quantizer.utils.text import quoted
 
 MAX_RANGE_RATIO = 16.0  # Between the parts of a concatenation.
@@ -88,7 +88,7 @@ class FragileOps:
         graphs = plan.model.subgraphs
         self.producers = {t: op for graph in graphs for t, op in graph.producers().items()}
         self.users = {t: ops for graph in graphs for t, ops in graph.users().items()}
-        self.clarity = Clarity(bounds, self.static, self.users)
+        self.clarity = SqnrEstimator(bounds, self.static, self.users)
 
     def light(self, effort: Effort) -> dict[Op, str]:
         """The fragile ops without multiply-accumulates, each with the reason."""

@@ -8,9 +8,9 @@ from tflite_quantizer.planning.formats import Port
 from tflite_quantizer.planning.plan import Decision, Edge
 from tflite_quantizer.recipe.matching import Matcher, scope_of
 from tflite_quantizer.recipe.rule import ANY_OP, Activations, spelt
-from tflite_quantizer.targets import Target
+from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils.errors import DataError, RecipeError
-from tflite_quantizer.utils.graph import Model, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Tensor
 from tflite_quantizer.utils.text import quoted
 
 IO_TYPES = {

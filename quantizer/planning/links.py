@@ -9,10 +9,10 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from tflite_quantizer.planning.formats import Port
 from tflite_quantizer.utils.errors import RecipeError, unknown
-from tflite_quantizer.utils.graph import Model, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Tensor
 from tflite_quantizer.utils.text import quoted
 
-Place = Tensor | Port
+End = Tensor | Port
 """An input, or the port of an output."""
 
 # A name with one of these words is that of a state. Others link only if they are equal:
@@ -26,11 +26,11 @@ _END_WORDS = {
 }
 
 
-def tensor_at(place: Place) -> Tensor:
+def tensor_at(place: End) -> Tensor:
     return place if isinstance(place, Tensor) else place[0].outputs[place[1]]
 
 
-def _ends(model: Model) -> Iterator[tuple[str, str, Place]]:
+def _ends(model: Model) -> Iterator[tuple[str, str, End]]:
     """(signature, name, place) of each input and output."""
     for entry in model.entry_points():
         key, graph = entry.key or "serving_default", model.subgraphs[entry.subgraph]
@@ -41,7 +41,7 @@ def _ends(model: Model) -> Iterator[tuple[str, str, Place]]:
         yield from ((key, name, port) for name, tensor in entry.outputs for port in ports[tensor])
 
 
-def named_places(model: Model) -> dict[str, list[Place]]:
+def named_places(model: Model) -> dict[str, list[End]]:
     """By "signature/name", which an input and an output may share."""
     places = defaultdict(list)
     for key, name, place in _ends(model):
@@ -49,9 +49,9 @@ def named_places(model: Model) -> dict[str, list[Place]]:
     return dict(places)
 
 
-def find_links(model: Model, declared: Sequence[Sequence[str]] = ()) -> list[list[Place]]:
+def find_links(model: Model, declared: Sequence[Sequence[str]] = ()) -> list[list[End]]:
     """The groups of float places that names and shapes link, then the `declared` ones."""
-    groups: defaultdict[Hashable, list[Place]] = defaultdict(list)
+    groups: defaultdict[Hashable, list[End]] = defaultdict(list)
     for _, name, place in _ends(model):
         if name and (tensor := tensor_at(place)).type == "FLOAT32":
             groups[_identity(name, tensor)].append(place)
@@ -66,14 +66,14 @@ def _identity(name: str, tensor: Tensor) -> Hashable:
     return tuple(word for word in words if word not in _END_WORDS), len(tensor.shape)
 
 
-def _is_link(places: Sequence[Place]) -> bool:
+def _is_link(places: Sequence[End]) -> bool:
     """It takes an input and an output. One axis may differ: caches grow, or come in slices."""
     lengths = zip(*(tensor_at(place).shape for place in places), strict=True)
     has_both = len({isinstance(place, Tensor) for place in places}) == 2
     return has_both and sum(len(set(axis)) > 1 for axis in lengths) <= 1
 
 
-def _declared(names: Sequence[str], places: dict[str, list[Place]]) -> list[Place]:
+def _declared(names: Sequence[str], places: dict[str, list[End]]) -> list[End]:
     for name in names:
         if name not in places:
             raise RecipeError(unknown("tensor to tie", name, places))

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tflite_quantizer.algorithms.observer import Observed
+from tflite_quantizer.algorithms.activations.observer import Observed
+from tflite_quantizer.ops.constants import find_constants
 from tflite_quantizer.planning import boundaries, scales, storage
 from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.planning.choosing import EXCLUDED, Chooser
-from tflite_quantizer.planning.constants import find_constants
 from tflite_quantizer.planning.formats import Port
 from tflite_quantizer.planning.interface import check_interface, integer_interface
 from tflite_quantizer.planning.plan import Decision, Plan
@@ -15,8 +15,8 @@ from tflite_quantizer.recipe.loading import RecipeLike, load_recipe
 from tflite_quantizer.recipe.matching import Matcher
 from tflite_quantizer.recipe.rule import Activations
 from tflite_quantizer.source import ModelLike, open_source
-from tflite_quantizer.targets import find_target
-from tflite_quantizer.utils.graph import Model, Op, Tensor
+from tflite_quantizer.targets.profile import find_target
+from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 
 
 class ParamsGenerator:

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tflite_quantizer.algorithms import registry
-from tflite_quantizer.algorithms.observer import Observed
+from tflite_quantizer.algorithms.activations.observer import Observed
 from tflite_quantizer.algorithms.registry import Algorithm
-from tflite_quantizer.planning.constants import Constant
+from tflite_quantizer.ops.constants import Constant
 from tflite_quantizer.planning.fitted import Fitted
 from tflite_quantizer.planning.formats import Formats
 from tflite_quantizer.planning.weights import Weight
 from tflite_quantizer.recipe.rule import Activations, Form, Rule
-from tflite_quantizer.targets import Target
+from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils import text
-from tflite_quantizer.utils.graph import Model, Op, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 
 Edge = tuple[int, str, int]
 """An input or output of the model: the subgraph, "INPUT" or "OUTPUT", and the position."""

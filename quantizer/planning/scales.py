@@ -12,14 +12,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from tflite_quantizer.algorithms.grid import MIN_SCALE
-from tflite_quantizer.ops import CALLERS, COMPARISONS, RECURRENT_OPS, Fixed, input_step, row_of
+from tflite_quantizer.ops.table import (
+    CALLERS,
+    COMPARISONS,
+    RECURRENT_OPS,
+    Fixed,
+    input_step,
+    row_of,
+)
 from tflite_quantizer.planning import boundaries
 from tflite_quantizer.planning.bounds import INT16_HEADROOM, Bounds
 from tflite_quantizer.planning.formats import Format, Formats, Port, fixed_format, is_conversion
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.recipe.rule import Activations
 from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.graph import Model, Op, Subgraph, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Op, Subgraph, Tensor
 
 MIN_WIDTH = 1e-7  # Of a range, so that a tensor that was always zero still has a scale.
 MAX_COARSENING = 4.0  # What sharing a scale may cost other readers before a conversion is better.

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from tflite_quantizer.planning.constants import integers
+from tflite_quantizer.ops.constants import integers
 from tflite_quantizer.planning.weights import Weight
 from tflite_quantizer.recipe.rule import Form
-from tflite_quantizer.targets import CPU, Target
-from tflite_quantizer.utils.graph import Op
+from tflite_quantizer.targets.profile import CPU, Target
+from tflite_quantizer.utils.graph.ir import Op
 
 Check = Callable[[Op, Sequence[Weight], Form, Target], str | None]
 

@@ -4,13 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
-from tflite_quantizer.planning.constants import Constant
+from tflite_quantizer.ops.constants import Constant
 from tflite_quantizer.planning.forms import obstacle, with_full_range
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.planning.weights import Weight
 from tflite_quantizer.recipe.rule import Form
-from tflite_quantizer.targets import Target
-from tflite_quantizer.utils.graph import Model, Tensor
+from tflite_quantizer.targets.profile import Target
+from tflite_quantizer.utils.graph.ir import Model, Tensor
 
 
 def stored_weights(decision: Decision, form: Form) -> list[Weight]:

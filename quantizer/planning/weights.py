@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tflite_quantizer.algorithms import registry
+from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL
 from tflite_quantizer.algorithms.grid import PER_TENSOR, Floats
-from tflite_quantizer.algorithms.observer import MASK_LEVEL
-from tflite_quantizer.ops import Weights
-from tflite_quantizer.planning.constants import Constant
+from tflite_quantizer.ops.constants import Constant
+from tflite_quantizer.ops.table import Weights
 from tflite_quantizer.recipe.rule import Form
-from tflite_quantizer.utils.graph import Op, Tensor
-from tflite_quantizer.utils.packing import packed_size
+from tflite_quantizer.utils.graph.ir import Op, Tensor
+from tflite_quantizer.utils.modelfile.packing import packed_size
 
 COMPUTED = "it has no constant weights"
 QUANTIZED = "its weights are quantized already"

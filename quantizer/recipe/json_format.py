@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from tflite_quantizer.algorithms.activations.ranges import DEFAULT_RANGE_METHOD
 from tflite_quantizer.algorithms.grid import PER_TENSOR
-from tflite_quantizer.algorithms.ranges import DEFAULT_RANGE_METHOD
 from tflite_quantizer.algorithms.registry import MIN_MAX
 from tflite_quantizer.recipe.rule import (
     ANY_OP,

@@ -10,7 +10,7 @@ from tflite_quantizer.recipe.json_format import RULE_KEYS, rule_from_json, rule_
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import RecipeError, shown, unknown
-from tflite_quantizer.utils.files import StrPath, read_json
+from tflite_quantizer.utils.system.files import StrPath, read_json
 
 DEFAULT_RECIPE = "dynamic_wi8_afp32"
 DEFAULT_SECTION = "default"

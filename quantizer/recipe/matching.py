@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from tflite_quantizer.recipe.rule import ANY_OP, Rule, as_regex
-from tflite_quantizer.utils.graph import Op, Tensor
+from tflite_quantizer.utils.graph.ir import Op, Tensor
 from tflite_quantizer.utils.limits import MAX_SCOPE
 from tflite_quantizer.utils.text import quoted
 

@@ -7,8 +7,8 @@ from numbers import Real
 from typing import TYPE_CHECKING, Literal, TypedDict
 
 from tflite_quantizer.algorithms import registry
+from tflite_quantizer.algorithms.activations.ranges import DEFAULT_RANGE_METHOD, RANGE_METHODS
 from tflite_quantizer.algorithms.grid import PER_CHANNEL, PER_TENSOR, Block, Spec
-from tflite_quantizer.algorithms.ranges import DEFAULT_RANGE_METHOD, RANGE_METHODS
 from tflite_quantizer.algorithms.registry import MIN_MAX
 from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import RecipeError, expect, unknown

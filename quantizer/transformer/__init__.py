@@ -6,11 +6,11 @@ from dataclasses import replace
 from tflite_quantizer.planning.formats import Formats, is_conversion
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.transformer.conversions import Converter
+from tflite_quantizer.transformer.emitter import Rewriter
 from tflite_quantizer.transformer.encoding import Encodings
-from tflite_quantizer.transformer.rewriter import Rewriter
 from tflite_quantizer.transformer.static import DOMAINS, guard_float, rewrite_static
 from tflite_quantizer.transformer.weights import rewrite_weights
-from tflite_quantizer.utils.graph import Model, Op, Signature, Subgraph
+from tflite_quantizer.utils.graph.ir import Model, Op, Signature, Subgraph
 from tflite_quantizer.utils.modelfile.metadata import mend_metadata
 
 

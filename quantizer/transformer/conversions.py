@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from tflite_quantizer.planning.formats import Format, Formats, is_conversion
+from tflite_quantizer.transformer.emitter import Rewriter
 from tflite_quantizer.transformer.encoding import Encodings
-from tflite_quantizer.transformer.rewriter import Rewriter
 from tflite_quantizer.transformer.versions import dequantize_version
-from tflite_quantizer.utils.graph import Op, Tensor
+from tflite_quantizer.utils.graph.ir import Op, Tensor
 
 Key = tuple[Tensor, Format | None]
 """One version of a tensor of the source model. None is the float one."""

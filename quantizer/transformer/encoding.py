@@ -14,18 +14,18 @@ from tflite_quantizer.algorithms.float16 import to_float16
 from tflite_quantizer.algorithms.grid import PER_TENSOR, Floats, UniformQuantParams, WeightError
 from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.algorithms.tiling import RUN, Adjust, Job, Tile, float_tiles
+from tflite_quantizer.ops.constants import Adjusted, Constant
 from tflite_quantizer.planning.columns import known_inputs
-from tflite_quantizer.planning.constants import Adjusted, Constant
 from tflite_quantizer.planning.fitted import Fitted
 from tflite_quantizer.planning.formats import Format
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.planning.weights import Weight
 from tflite_quantizer.recipe.rule import Form
-from tflite_quantizer.utils.codes import from_real
 from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.graph import Pending, Sink, Tensor
-from tflite_quantizer.utils.packing import pack, packed_size
-from tflite_quantizer.utils.parallel import Task
+from tflite_quantizer.utils.graph.codes import from_real
+from tflite_quantizer.utils.graph.ir import Pending, Sink, Tensor
+from tflite_quantizer.utils.modelfile.packing import pack, packed_size
+from tflite_quantizer.utils.system.threads import Task
 from tflite_quantizer.utils.text import quoted
 
 # What a bias may reach, so that the accumulator has room for the products too.

@@ -3,8 +3,8 @@
 A DEQUANTIZE ahead of the GATHER would hold the whole float table in memory on the device.
 """
 
-from tflite_quantizer.transformer.rewriter import Rewriter
-from tflite_quantizer.utils.graph import Op, Tensor
+from tflite_quantizer.transformer.emitter import Rewriter
+from tflite_quantizer.utils.graph.ir import Op, Tensor
 from tflite_quantizer.utils.modelfile.schema import TYPES
 
 

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from tflite_quantizer.algorithms.activations.observer import Observed
 from tflite_quantizer.algorithms.grid import MIN_SCALE, Floats
-from tflite_quantizer.algorithms.observer import Observed
 from tflite_quantizer.planning.formats import Format
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.transformer.conversions import in_format
+from tflite_quantizer.transformer.emitter import Rewriter
 from tflite_quantizer.transformer.encoding import BIAS_LIMITS
-from tflite_quantizer.transformer.rewriter import Rewriter
-from tflite_quantizer.utils.codes import from_real
-from tflite_quantizer.utils.graph import Op, Tensor
+from tflite_quantizer.utils.graph.codes import from_real
+from tflite_quantizer.utils.graph.ir import Op, Tensor
 
 Seen = Mapping[Tensor, Observed]
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflite_quantizer.ops import row_of
+from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.formats import Format, Formats
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.transformer.conversions import in_format
+from tflite_quantizer.transformer.emitter import Rewriter
 from tflite_quantizer.transformer.encoding import Encodings
 from tflite_quantizer.transformer.recurrent import RECURRENT_REWRITES, Seen
-from tflite_quantizer.transformer.rewriter import Rewriter
 from tflite_quantizer.transformer.versions import version
 from tflite_quantizer.transformer.weights import with_options, with_weights
-from tflite_quantizer.utils.graph import Op, Quantization, Tensor
+from tflite_quantizer.utils.graph.ir import Op, Quantization, Tensor
 from tflite_quantizer.utils.modelfile.schema import TYPES
 
 # The operand that must stay in the op's domain, and its least code above the zero point.

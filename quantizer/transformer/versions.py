@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from tflite_quantizer.ops import OPS
+from tflite_quantizer.ops.table import OPS
 from tflite_quantizer.recipe.rule import Form
 
 _DEQUANTIZE = {"INT8": 2, "INT16": 3, "FLOAT16": 3, "INT4": 6, "INT2": 7}

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tflite_quantizer.algorithms.grid import PER_TENSOR
-from tflite_quantizer.ops import row_of
+from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.planning.storage import stored_weights
 from tflite_quantizer.planning.weights import Weight
 from tflite_quantizer.recipe.rule import Form
+from tflite_quantizer.transformer.emitter import Rewriter
 from tflite_quantizer.transformer.encoding import Encodings
 from tflite_quantizer.transformer.lookup import gather_as_lookup
-from tflite_quantizer.transformer.rewriter import Rewriter
 from tflite_quantizer.transformer.versions import dequantize_version, version
-from tflite_quantizer.utils.graph import Blocks, Op, Quantization, Tensor
+from tflite_quantizer.utils.graph.ir import Blocks, Op, Quantization, Tensor
 from tflite_quantizer.utils.modelfile.schema import options_table
 
 # The options of an op that was written without any.

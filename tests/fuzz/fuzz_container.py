@@ -12,8 +12,8 @@ with instrumented():
 
     from tflite_quantizer import QuantizerError
     from tflite_quantizer.source import open_input
-    from tflite_quantizer.utils.container import ContainerFile, read_container
     from tflite_quantizer.utils.modelfile import external  # noqa: F401
+    from tflite_quantizer.utils.modelfile.container import ContainerFile, read_container
 
 MODEL, WEIGHTS = externalized(encoder(), "tflite_weights")
 SEED = container({VISION: MODEL, DECODER: decoder()}, {VISION: WEIGHTS})

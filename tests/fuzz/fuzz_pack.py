@@ -12,8 +12,8 @@ import numpy as np
 from driver import fuzz, instrumented
 
 with instrumented():
-    from tflite_quantizer.download.format import PackError, read_pack
-    from tflite_quantizer.download.unpacker import model_tiles
+    from tflite_quantizer.packs.format import PackError, read_pack
+    from tflite_quantizer.packs.unpacker import model_tiles
 
 FIRST = read_pack(np.fromfile(Path(__file__).parent.parent / "data/version1.pack", np.uint8))
 BASE = np.concatenate(list(model_tiles(FIRST, np.empty(0, np.uint8), 1)))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.files import map_file
+from tflite_quantizer.utils.system.files import map_file
 from tflite_quantizer.utils.text import quoted
 
 Bytes = NDArray[np.uint8]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.graph import Data
+from tflite_quantizer.utils.graph.ir import Data
 
 ALIGNMENT = 16
 MAX_SIZE = 2**31 - 1

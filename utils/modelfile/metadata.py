@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from tflite_quantizer.utils.codes import from_real
 from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.graph import Model
+from tflite_quantizer.utils.graph.codes import from_real
+from tflite_quantizer.utils.graph.ir import Model
 from tflite_quantizer.utils.modelfile.flatbuffer import Decoder, Kind, Table, Tables, Vector
 from tflite_quantizer.utils.modelfile.schema import U8
 

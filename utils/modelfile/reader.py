@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.files import release
-from tflite_quantizer.utils.graph import (
+from tflite_quantizer.utils.graph.ir import (
     Blocks,
     Model,
     Op,
@@ -25,6 +24,7 @@ from tflite_quantizer.utils.modelfile.archive import find_archive
 from tflite_quantizer.utils.modelfile.flatbuffer import Decoder
 from tflite_quantizer.utils.modelfile.identify import describe_file
 from tflite_quantizer.utils.modelfile.structure import check_structure
+from tflite_quantizer.utils.system.files import release
 from tflite_quantizer.utils.text import quoted
 
 Bytes = NDArray[np.uint8]

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tflite_quantizer.utils import limits, sparse
+from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.graph import Model, Op, Subgraph, Tensor
+from tflite_quantizer.utils.graph import sparse
+from tflite_quantizer.utils.graph.ir import Model, Op, Subgraph, Tensor
+from tflite_quantizer.utils.modelfile.packing import packed_size
 from tflite_quantizer.utils.modelfile.schema import type_bits
-from tflite_quantizer.utils.packing import packed_size
 from tflite_quantizer.utils.text import quoted
 
 MANY = limits.MAX_LIST

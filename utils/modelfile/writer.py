@@ -9,8 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from tflite_quantizer.utils.files import release
-from tflite_quantizer.utils.graph import (
+from tflite_quantizer.utils.graph.ir import (
     Data,
     Model,
     Op,
@@ -23,7 +22,8 @@ from tflite_quantizer.utils.graph import (
 from tflite_quantizer.utils.modelfile import schema
 from tflite_quantizer.utils.modelfile.archive import append_archive
 from tflite_quantizer.utils.modelfile.flatbuffer import MAX_SIZE, Encoder, Layout, Placement
-from tflite_quantizer.utils.parallel import Task, run_tasks
+from tflite_quantizer.utils.system.files import release
+from tflite_quantizer.utils.system.threads import Task, run_tasks
 
 Fields = dict[str, Any]
 Indices = Mapping[Tensor | None, int]

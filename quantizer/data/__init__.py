@@ -1,0 +1,1 @@
+"""Sample inputs: reading them, and binding them to a model's inputs."""

@@ -1,0 +1,1 @@
+"""Running models on LiteRT, and scoring their outputs."""

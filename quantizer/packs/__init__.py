@@ -1,0 +1,1 @@
+"""Packs: small downloads of a model, or of an update to one."""

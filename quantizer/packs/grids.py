@@ -1,0 +1,56 @@
+"""Chooses each weight's step: the formula's, or a finer one where noise would be too high."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from tflite_quantizer.algorithms.adaquant import MAX_BITS, Spread, formula_bits, measure_spread
+from tflite_quantizer.packs.format import MAX_STEP, MIN_STEP, Bytes, round_step
+from tflite_quantizer.packs.spans import Span
+from tflite_quantizer.packs.tiles import Grid
+from tflite_quantizer.utils.system.threads import Task, run_tasks
+
+# A weight of the model's typical size clears the floor by this much. Layers matter about alike
+# whatever their size, so bytes buy the most where noise is in proportion to size.
+MARGIN_DB = 8.8
+# Margins shift when layers come and go, which must not make unchanged weights travel again.
+MARGIN_SLACK = 1.5
+ROUNDING_SLACK = 1 + 1 / 32  # For float32's own rounding, when the base was made and now.
+
+
+def choose_grids(
+    data: Bytes, spans: Sequence[Span], weight: float, noise_floor: float, threads: int | None
+) -> dict[Span, Grid]:
+    """A span that gets no grid is stored without loss."""
+    lossy = [span for span in spans if span.is_lossy]
+    spreads: dict[Span, Spread] = {}
+
+    def measure(span: Span) -> None:
+        spreads[span] = measure_spread(span.of(data).view("<f4"))
+
+    run_tasks([Task(span.size, partial(measure, span)) for span in lossy], "Measuring", threads)
+    typical = {
+        model: _typical([span.size for span in lossy if span.model == model])
+        for model in {span.model for span in lossy}
+    }
+    grids = {}
+    for span, spread in spreads.items():
+        margin = max(MARGIN_DB + 10 * (typical[span.model] - math.log10(span.size)), 0)
+        if grid := _grid(spread, weight, noise_floor, margin):
+            grids[span] = grid
+    return grids
+
+
+def _typical(sizes: Sequence[int]) -> float:
+    total = sum(sizes)
+    return sum(size / total * math.log10(size) for size in sizes)
+
+
+def _grid(spread: Spread, weight: float, noise_floor: float, margin: float) -> Grid | None:
+    if not math.isfinite(spread.span) or (bits := formula_bits(spread.span, 32, weight)) > MAX_BITS:
+        return None
+    widest = min(spread.span / (2**bits - 1), spread.floor_step(noise_floor))
+    step = min(widest, spread.floor_step(noise_floor + margin))
+    if not MIN_STEP <= step <= MAX_STEP:  # A constant tensor, for one.
+        return None
+    return Grid(round_step(step), min(step * MARGIN_SLACK, widest * ROUNDING_SLACK) / 2)

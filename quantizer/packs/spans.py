@@ -1,0 +1,115 @@
+"""Where a model's constants lie in its file, and which of them may lose precision."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from tflite_quantizer.ops.constants import find_constants
+from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.packs.format import Bytes
+from tflite_quantizer.planning.weights import find_weights
+from tflite_quantizer.source import model_sections
+from tflite_quantizer.utils.errors import ModelError
+from tflite_quantizer.utils.graph.ir import Model, Subgraph, Tensor
+from tflite_quantizer.utils.modelfile.identify import is_container
+from tflite_quantizer.utils.modelfile.reader import read_model
+from tflite_quantizer.utils.modelfile.schema import type_bits
+
+MIN_SPAN_BYTES = 256  # Smaller constants travel with the graph around them.
+MIN_LOSSY_VALUES = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """`size` bytes from `start` on, which hold values of `width` bytes."""
+
+    start: int
+    size: int
+    name: str = ""
+    width: int = 1
+    is_lossy: bool = False
+    model: int = 0  # Which of a container's models it belongs to.
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+    def of(self, data: Bytes) -> Bytes:
+        return data[self.start : self.end]
+
+
+def find_spans(data: Bytes, name: str) -> list[Span]:
+    """The constants of a model or of a container's, in the order of the file and without overlap.
+
+    This is all that packing knows of the file's format.
+    """
+    models = list(_models(data, name))
+    lossy = {storage for model in models for storage in _lossy_storage(model)}
+    spans = {}
+    for number, tensor in ((n, t) for n, model in enumerate(models) for t in _stored(model)):
+        assert isinstance(tensor.data, np.ndarray)
+        start, size = tensor.data.ctypes.data - data.ctypes.data, tensor.data.nbytes
+        width = {16: 2, 32: 4, 64: 4}.get(type_bits(tensor.type) or 0, 1)
+        span = Span(
+            start, size, tensor.name, 1 if size % width else width, id(tensor.data) in lossy, number
+        )
+        spans[id(tensor.data)] = span
+    ordered = sorted(spans.values(), key=lambda span: span.start)
+    return [span for span in _apart(ordered) if span.size >= MIN_SPAN_BYTES]
+
+
+def _models(data: Bytes, name: str) -> Iterator[Model]:
+    """Files beside the input are no part of a pack, so they are not opened."""
+    if not is_container(data):
+        yield read_model(data, name)
+        return
+    for section in model_sections(data.data):
+        with suppress(ModelError):  # Such a section is kept exactly, as the tokenizer is.
+            yield section.source.model
+
+
+def _stored(model: Model) -> list[Tensor]:
+    return [t for graph in model.subgraphs for t in graph.tensors if t.data is not None]
+
+
+def _apart(spans: list[Span]) -> Iterator[Span]:
+    """Buffers that overlap are left to the bytes between spans, which lose nothing."""
+    reached = 0
+    for index, span in enumerate(spans, 1):
+        if span.start >= reached and (index == len(spans) or span.end <= spans[index].start):
+            yield span
+        reached = max(reached, span.end)
+
+
+def _lossy_storage(model: Model) -> set[int]:
+    """Identifies the large float32 arrays that serve as weights and as nothing else."""
+    stored = _stored(model)
+    # What a quantizer left in float32, it left for a reason.
+    if any(t.quantization or t.type in ("FLOAT16", "BFLOAT16") for t in stored):
+        return set()
+    uses = [use for graph in model.subgraphs for use in _uses(graph)]
+    uses += [(id(t.data), False) for t in stored if not _is_large_float(t)]
+    return {key for key, is_weight in uses if is_weight} - {key for key, w in uses if not w}
+
+
+def _is_large_float(tensor: Tensor) -> bool:
+    is_dense = tensor.data is not None and tensor.data.nbytes == 4 * tensor.size
+    is_float = tensor.type == "FLOAT32" and not tensor.is_variable
+    return is_float and is_dense and tensor.size >= MIN_LOSSY_VALUES
+
+
+def _uses(graph: Subgraph) -> Iterator[tuple[int, bool]]:
+    """For each use of a float constant: its storage, and whether it serves as a weight."""
+    constants = find_constants(graph)
+    yield from ((constants[t].storage, False) for t in graph.outputs if t in constants)
+    for op in graph.ops:
+        if op.outputs and op.outputs[0] in constants:  # A change of layout; its users decide.
+            continue
+        layout = row_of(op).weights
+        weights = find_weights(op, layout, constants) if layout else ()
+        operands = [] if isinstance(weights, str) else [weight.operand for weight in weights]
+        for index, tensor in enumerate(op.inputs):
+            if tensor in constants:
+                yield constants[tensor].storage, index in operands

@@ -1,0 +1,82 @@
+"""`unpack`: records to a model's bytes, a tile at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from tflite_quantizer.packs import format as layout
+from tflite_quantizer.packs.format import COPY, TILE_BYTES, Bytes, Pack, PackError, Record
+from tflite_quantizer.packs.ordered import in_order
+from tflite_quantizer.packs.report import UnpackReport
+from tflite_quantizer.packs.tiles import decode
+from tflite_quantizer.source import ModelLike, open_bytes
+from tflite_quantizer.utils.errors import expect_count
+from tflite_quantizer.utils.system.files import StrPath, atomic_output, release
+from tflite_quantizer.utils.system.progress import Progress
+
+
+def unpack(
+    packed: ModelLike,
+    output: StrPath,
+    *,
+    base: ModelLike | None = None,
+    overwrite: bool = False,
+    threads: int | None = None,
+) -> UnpackReport:
+    """Write the model in a pack. An update needs the `base` that it was packed against."""
+    expect_count("threads", threads)
+    path, data = open_bytes(packed)
+    base_path, old = open_bytes(b"" if base is None else base)
+    pack = layout.read_pack(data)
+    if pack.base_size:
+        _check_base(pack, None if base is None else old)
+    with atomic_output(output, overwrite, [p for p in (path, base_path) if p]) as file:
+        for tile in model_tiles(pack, old, threads):
+            file.write(tile.data)
+    return UnpackReport(data.size, pack.size, pack.model_hash.hex())
+
+
+def model_tiles(pack: Pack, base: Bytes, threads: int | None) -> Iterator[Bytes]:
+    """The model from start to end. Raises after the last tile if its hash is wrong."""
+    digest = layout.new_hash()
+    with Progress("Unpacking", pack.size, "B") as progress:
+        for tile in in_order(partial(_decode, base), _tile_records(pack), threads):
+            digest.update(tile)
+            yield tile
+            release(tile)
+            progress.advance(len(tile))
+    if digest.digest() != pack.model_hash:
+        raise layout.damaged("the unpacked model does not have the declared hash")
+
+
+def _check_base(pack: Pack, base: Bytes | None) -> None:
+    wanted = f"the model of {pack.base_size:,} bytes with SHA-256 {pack.base_hash.hex()}"
+    if base is None:
+        raise PackError(f"the pack is an update; pass {wanted} as --base (base= in Python)")
+    if base.size != pack.base_size or layout.hash_of(base) != pack.base_hash:
+        raise PackError(
+            f"wrong base: the pack updates {wanted}. Pass that file, or pack again against the "
+            "one that the device holds; an unpacked float model differs from its source"
+        )
+
+
+def _tile_records(pack: Pack) -> Iterator[Record]:
+    for record in pack.records():
+        if record.kind != COPY:
+            yield record
+            continue
+        for at in range(0, record.size, TILE_BYTES):
+            yield replace(
+                record, size=min(record.size - at, TILE_BYTES), base_at=record.base_at + at
+            )
+
+
+def _decode(base: Bytes, record: Record) -> Bytes:
+    if record.base_at == layout.NO_BASE:
+        return decode(record, None)
+    old = base[record.base_at : record.base_at + record.size]
+    if record.kind == COPY:
+        return old
+    tile = decode(record, old)
+    release(old)
+    return tile

@@ -1,0 +1,180 @@
+"""Evens out the channels of int8 activations, so that one scale suits them all.
+
+Between two weight ops this is cross-layer equalization, and after a normalization SmoothQuant.
+Where a group of tensors borders on wider ops, a MUL beside the conversion does the rest.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from tflite_quantizer.algorithms.activations import gains as choice
+from tflite_quantizer.algorithms.activations.observer import Channels, Doubles
+from tflite_quantizer.ops.table import CALLERS
+from tflite_quantizer.passes import channels
+from tflite_quantizer.passes.editor import Editor
+from tflite_quantizer.planning.bounds import Bounds
+from tflite_quantizer.planning.formats import is_conversion
+from tflite_quantizer.planning.params_generator import bounds_of
+from tflite_quantizer.planning.plan import Plan
+from tflite_quantizer.recipe.rule import Form
+from tflite_quantizer.utils import text
+from tflite_quantizer.utils.graph.ir import Op, Tensor
+from tflite_quantizer.utils.grouping import connected
+
+# How much less noise must be predicted. Gains from few samples fit those samples a little anyway.
+MIN_IMPROVEMENT, MIN_IMPROVEMENT_WITH_MUL = 1.4, 2.0
+RELU6_HEADROOM = 5.0  # A channel may grow until its calibrated peak is here.
+
+
+@dataclass
+class _Group:
+    """Tensors that must take the same gains, and the ops around them by their part."""
+
+    tensors: list[Tensor]
+    makers: list[Op] = field(default_factory=list)  # They carry the gains, or absorb them in rows.
+    entries: dict[Tensor, list[Op]] = field(default_factory=dict)  # From wider ops, by int8 reader.
+    sinks: list[tuple[Op, Tensor]] = field(default_factory=list)  # They undo them in constants.
+    exits: dict[Tensor, list[Op]] = field(default_factory=dict)  # To wider ops.
+
+
+def balance(plan: Plan) -> Plan:
+    balancer = _Balancer(plan, bounds_of(plan))
+    for tensors in balancer.linked_tensors():
+        if group := balancer.survey(tensors):
+            balancer.improve(group)
+    plan, count = balancer.editor.finish(), text.count(balancer.improved, "activation")
+    return plan.remarked(f"Evened out the channels of {count}.") if balancer.improved else plan
+
+
+class _Balancer:
+    def __init__(self, plan: Plan, bounds: Bounds) -> None:
+        self.bounds, self.editor, self.improved = bounds, Editor(plan), 0
+        self.narrow = {d.op: d for d in plan.decisions if d.form and d.form.kernel == "a8"}
+        uses = Counter(w.constant.storage for d in plan.decisions for w in d.weights)
+        self.shared = {storage for storage, count in uses.items() if count > 1}
+        self.shared |= channels.untouchable(plan.decisions)
+        self.carried = {op: self._carried(op) for op in self.narrow}
+        graphs = plan.model.subgraphs
+        entries = [graphs[entry.subgraph] for entry in plan.model.entry_points()]
+        inputs = [tensor for graph in entries for tensor in graph.inputs]
+        self.float_edge = (
+            set() if plan.interface else {*inputs, *(t for g in entries for t in g.outputs)}
+        )
+
+    def _carried(self, op: Op) -> list[Tensor] | None:
+        """The activations whose gains the op passes on. None if its output cannot have any."""
+        indices = channels.carriers(op, self.editor)
+        operands = [op.required(index) for index in indices or ()]
+        return None if indices is None else [t for t in operands if t not in self.editor.constants]
+
+    def linked_tensors(self) -> list[list[Tensor]]:
+        links: dict[Tensor, list[Op]] = {}
+        for op in self.narrow:
+            for tensor in (*op.operands, *op.outputs):
+                if tensor.type == "FLOAT32" and tensor not in self.editor.constants:
+                    links.setdefault(tensor, [])
+            for tensor in (*carried, *op.outputs) if (carried := self.carried[op]) else ():
+                links[tensor].append(op)
+        return connected(links.items())
+
+    def _owns_weights(self, op: Op) -> bool:
+        return all(w.constant.storage not in self.shared for w in self.narrow[op].weights)
+
+    def _can_undo(self, op: Op, tensor: Tensor) -> bool:
+        if op.kind == "MUL":
+            return self.carried[op] == []  # Its other factor is a constant.
+        return channels.has_columns(self.narrow[op], tensor) and self._owns_weights(op)
+
+    def survey(self, tensors: list[Tensor]) -> _Group | None:
+        """None if some int8 op could not cope with the gains."""
+        editor, group = self.editor, _Group(tensors)
+        for tensor in tensors:
+            maker, users = (
+                editor.producers.get(tensor),
+                list(dict.fromkeys(editor.users.get(tensor, ()))),
+            )
+            carrying = [op for op in users if tensor in (self.carried.get(op) or ())]
+            undoing = [
+                op
+                for op in users
+                if op in self.narrow and op not in carrying and self._can_undo(op, tensor)
+            ]
+            others = [op for op in users if op not in carrying + undoing]
+            if any(op.inputs.count(tensor) > 1 for op in carrying) or not tensor.shape:
+                return None
+            group.sinks += [(op, tensor) for op in undoing]
+            if maker not in self.narrow:
+                is_wide = maker and not is_conversion(maker) and maker.kind not in CALLERS
+                if not (carrying + undoing and (is_wide or tensor in self.float_edge)):
+                    return None
+                group.entries[tensor] = [op for op in users if op not in others]
+                continue
+            if editor.output(maker) is not tensor:  # Another group's gains were folded through it.
+                return None
+            has_rows = channels.has_rows(self.narrow[maker], allow_relu6=True)
+            if not (self._owns_weights(maker) and (has_rows or self.carried[maker] is not None)):
+                return None
+            if any(op in self.narrow or is_conversion(op) for op in others):
+                return None
+            if tensor in editor.exposed and tensor not in self.float_edge:
+                return None
+            group.makers.append(maker)
+            if others or tensor in editor.exposed:
+                group.exits[tensor] = others
+        return group
+
+    def improve(self, group: _Group) -> None:
+        editor = self.editor
+        seen = [c for tensor in group.tensors if (c := self._useful_channels(tensor))]
+        if len(seen) < len(group.tensors):
+            return
+        sinks = [self.narrow[op] for op, _ in group.sinks]
+        readers = [r for d in sinks if d.weights and (r := channels.as_reader(d))]
+        limits = np.full(len(seen[0].low), np.inf)
+        for op in group.makers:
+            if channels.activation(op) == channels.RELU6:
+                peak = seen[group.tensors.index(op.outputs[0])].high
+                limits = np.minimum(limits, np.maximum(RELU6_HEADROOM / np.maximum(peak, 1e-9), 1))
+        folded = all(channels.fold(t, ops, editor, self.shared) for t, ops in group.entries.items())
+        wanted = MIN_IMPROVEMENT if folded and not group.exits else MIN_IMPROVEMENT_WITH_MUL
+        has_others = len(readers) < len(sinks) or bool(group.exits)
+        gains = choice.for_activations(seen, readers, has_others, wanted, limits)
+        if gains is not None:
+            for tensor, useful in zip(group.tensors, seen, strict=True):
+                editor.observed[tensor] = replace(editor.observed[tensor], channels=useful)
+            self._apply(group, gains)
+            self.improved += len(group.tensors)
+
+    def _useful_channels(self, tensor: Tensor) -> Channels | None:
+        """Without the values that its readers cannot tell apart."""
+        seen, useful = self.editor.observed.get(tensor), self.bounds.useful(tensor)
+        if not (seen and seen.channels and useful) or len(seen.channels.low) != tensor.shape[-1]:
+            return None
+        low, high = (np.clip(end, *useful) for end in (seen.channels.low, seen.channels.high))
+        return replace(seen.channels, low=low, high=high)
+
+    def _form_beside(self, op: Op | None) -> Form | None:
+        """For a MUL next to a wider op."""
+        decision = self.editor.decisions.get(op) if op else None
+        return decision.form if decision and decision.is_static else None
+
+    def _apply(self, group: _Group, gains: Doubles) -> None:
+        editor = self.editor
+        new = channels.apply_gains(group.makers, gains, editor)
+        for tensor, readers in group.entries.items():
+            form = self._form_beside(editor.producers.get(tensor))
+            new[tensor] = channels.supply(tensor, readers, gains, editor, self.shared, form)
+            for op in readers:
+                editor.set_operand(op, op.inputs.index(tensor), new[tensor])
+        for op, tensor in group.sinks:
+            editor.set_operand(op, op.inputs.index(tensor), new[tensor])
+            if op.kind == "MUL":
+                editor.multiply(op, 1 - op.inputs.index(tensor), 1 / gains)
+            else:
+                channels.undo_in_columns(self.narrow[op], gains, editor)
+        for tensor, readers in group.exits.items():
+            undo = channels.multiplication(new[tensor], 1 / gains, tensor, editor)
+            form = self._form_beside(readers[0] if readers else None)
+            editor.insert(undo, editor.producers[tensor], form, after=True)

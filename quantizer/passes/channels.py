@@ -1,0 +1,200 @@
+"""How a positive gain on each channel (the last axis) of a tensor passes through ops.
+
+An op either *carries* the gain from some operands to its output, or *absorbs* it in a constant.
+"""
+
+from collections.abc import Collection, Container, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tflite_quantizer.algorithms.activations.gains import Reader
+from tflite_quantizer.algorithms.activations.observer import Channels, Doubles, Observed
+from tflite_quantizer.ops.constants import integers
+from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.passes.editor import Editor
+from tflite_quantizer.planning.columns import group_count, source_of
+from tflite_quantizer.planning.plan import Decision
+from tflite_quantizer.recipe.rule import Form
+from tflite_quantizer.utils.graph.ir import Op, Tensor
+
+NO_ACTIVATION, RELU, RELU6 = 0, 1, 3
+SAMPLED_ROWS = 96
+RESCALED = "/rescaled"  # Ends the name of a tensor whose channels have gains.
+
+_PER_CHANNEL_OPS = (
+    *("RELU", "LEAKY_RELU", "PRELU", "MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR"),
+    *("RESIZE_NEAREST_NEIGHBOR", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "PAD", "MEAN", "SUM"),
+)
+
+
+def activation(op: Op) -> int:
+    return int(op.options.get("fused_activation_function", NO_ACTIVATION))
+
+
+def carriers(op: Op, editor: Editor) -> list[int] | None:
+    """The operands that must have a gain for the output to have it, or None if none would do.
+
+    Constants among them are simply multiplied.
+    """
+    if len(op.outputs) != 1 or not op.outputs[0].shape or activation(op) > RELU:
+        return None
+    channels = op.outputs[0].shape[-1:]
+    if op.kind in ("ADD", "SUB"):
+        wide = all(t in editor.constants or t.shape[-1:] == channels for t in op.operands)
+        return [0, 1] if wide else None
+    if op.kind == "MUL" and op.inputs[0] is not op.inputs[1]:
+        # One factor is enough: a constant, or else the one that is no gate.
+        ranked = sorted(range(2), key=lambda i: _gate_likeness(op.required(i), editor))
+        chosen = op.required(ranked[0])
+        return ranked[:1] if chosen in editor.constants or chosen.shape[-1:] == channels else None
+    if op.kind not in _PER_CHANNEL_OPS or op.required(0).shape[-1:] != channels:
+        return None
+    if op.kind in ("PAD", "MEAN", "SUM"):
+        given, rank = integers(op.operand(1)), len(op.required(0).shape)
+        if given is None or (op.kind != "PAD" and rank - 1 in [axis % rank for axis in given]):
+            return None
+    return [0]
+
+
+def _gate_likeness(tensor: Tensor, editor: Editor) -> tuple[int, int]:
+    if tensor in editor.constants:
+        return 0, 0
+    producer = editor.producers.get(tensor)
+    is_linear = producer and row_of(producer).weights and activation(producer) <= RELU
+    return -tensor.size + (1 << 62), 0 if is_linear else 1
+
+
+def untouchable(decisions: Iterable[Decision]) -> set[int]:
+    """The storage of weights that gains would take off their grid, or would widen to float32."""
+    return {
+        weight.constant.storage
+        for d in decisions
+        for weight in d.weights
+        if (d.algorithm and d.algorithm.keeps_values)
+        or (not d.form and weight.constant.origin.type != "FLOAT32")
+    }
+
+
+def has_rows(decision: Decision | None, allow_relu6: bool = False) -> bool:
+    """Whether the op's weights and bias can absorb a gain on its output."""
+    if not decision or not source_of(decision) or decision.weights[0].flipped:
+        return False
+    layout, op = row_of(decision.op).weights, decision.op
+    has_bias = layout and layout.bias and op.operand(layout.bias)
+    allowed = (NO_ACTIVATION, RELU, *([RELU6] if allow_relu6 else []))
+    return activation(op) in allowed and bool(decision.bias or not has_bias)
+
+
+def has_columns(decision: Decision | None, tensor: Tensor) -> bool:
+    """Whether the op's weights can absorb a gain on this input."""
+    return bool(decision and source_of(decision) is tensor and not decision.weights[0].flipped)
+
+
+def scale_rows(decision: Decision, gains: Doubles, editor: Editor) -> None:
+    (weight,), layout = decision.weights, row_of(decision.op).weights
+    shape = [-1 if axis == weight.axis else 1 for axis in range(len(weight.constant.shape))]
+    editor.multiply(decision.op, weight.operand, gains.reshape(shape))
+    if decision.bias and layout and layout.bias:
+        editor.multiply(decision.op, layout.bias, gains)
+
+
+def undo_in_columns(decision: Decision, gains: Doubles, editor: Editor) -> None:
+    (weight,), source = decision.weights, source_of(decision)
+    assert source is not None
+    groups, rank, inverse = group_count(decision, source), len(weight.constant.shape), 1 / gains
+    if decision.op.kind == "DEPTHWISE_CONV_2D":
+        factor = np.repeat(inverse, weight.channels // groups)
+    elif groups > 1:
+        factor = np.repeat(inverse.reshape(groups, 1, 1, -1), weight.channels // groups, axis=0)
+    else:
+        factor = inverse[:, None] if weight.axis == rank - 1 else inverse
+    editor.multiply(decision.op, weight.operand, factor)
+
+
+def as_reader(decision: Decision) -> Reader | None:
+    """None for an op that keeps groups of channels apart, or whose weights stay float."""
+    (weight,), source, form = decision.weights, source_of(decision), decision.form
+    if not source or group_count(decision, source) > 1 or not form or form.is_float16:
+        return None
+    rows = weight.constant.sample(SAMPLED_ROWS, weight.axis)
+    return Reader(rows.reshape(len(rows), -1, source.shape[-1]), form.spec.highest)
+
+
+def rescaled(
+    tensor: Tensor, gains: Doubles, editor: Editor, offsets: Doubles | float = 0
+) -> Tensor:
+    """A tensor for gains * (x - offsets), with statistics to match."""
+    new = replace(tensor, name=tensor.name.removesuffix(RESCALED) + RESCALED)
+    if (seen := editor.observed.get(tensor)) and (old := seen.channels):
+        low, high = ((end - offsets) * gains for end in old.likely_range())
+        mean = (old.mean - offsets) * gains
+        squares = (old.variance * gains**2 + mean**2) * old.count
+        channels = Channels(low, high, mean * old.count, squares, old.count, is_likely=True)
+        editor.observed[new] = Observed.spanning(float(low.min()), float(high.max()), channels)
+    return new
+
+
+def multiplication(source: Tensor, factors: Doubles, result: Tensor, editor: Editor) -> Op:
+    constant = editor.constant(result, "gains", factors.astype(np.float32))
+    return Op("MUL", (source, constant), (result,), "MulOptions")
+
+
+def fold(
+    tensor: Tensor, readers: Collection[Op], editor: Editor, shared: Container[int]
+) -> list[Op] | None:
+    """The ops that make `tensor`, back to constants that can absorb a gain on it, or None if
+    anything but `readers` would see the gain. `shared` is the storage that must not change."""
+    op = editor.producers.get(tensor)
+    if op is None or editor.output(op) is not tensor:
+        return None
+    if tensor in editor.exposed or not set(editor.users[tensor]) <= set(readers):
+        return None
+    if has_rows(decision := editor.decisions.get(op)):
+        return [op] if decision and decision.weights[0].constant.storage not in shared else None
+    if (indices := carriers(op, editor)) is None:
+        return None
+    chain = [op]
+    for operand in (op.required(index) for index in indices):
+        if operand not in editor.constants:
+            if (earlier := fold(operand, [op], editor, shared)) is None or op.inputs.count(
+                operand
+            ) > 1:
+                return None
+            chain += earlier
+    return chain
+
+
+def apply_gains(ops: Iterable[Op], gains: Doubles, editor: Editor) -> dict[Tensor, Tensor]:
+    """Give the outputs of `ops` the gains. Returns their new tensors."""
+    ops = list(ops)
+    new = {op.outputs[0]: rescaled(op.outputs[0], gains, editor) for op in ops}
+    for op in ops:
+        editor.set_output(op, new[op.outputs[0]])
+        if has_rows(decision := editor.decisions.get(op), allow_relu6=True) and decision:
+            scale_rows(decision, gains, editor)
+            continue
+        for index in carriers(op, editor) or ():
+            if op.required(index) in editor.constants:
+                editor.multiply(op, index, gains)
+            elif op.required(index) in new:
+                editor.set_operand(op, index, new[op.required(index)])
+    return new
+
+
+def supply(
+    tensor: Tensor,
+    readers: Sequence[Op],
+    gains: Doubles,
+    editor: Editor,
+    shared: Container[int],
+    form: Form | None = None,
+) -> Tensor:
+    """`tensor` with gains, for `readers`: folded into earlier constants, or else through a MUL."""
+    chain = fold(tensor, readers, editor, shared)
+    # On integer ops a folded gain needs statistics of the channels of every tensor on its way.
+    made = [editor.observed.get(op.outputs[0]) for op in chain or () if editor.is_static(op)]
+    if chain and all(seen and seen.channels for seen in made):
+        return apply_gains(chain, gains, editor)[tensor]
+    result = rescaled(tensor, gains, editor)
+    return editor.insert(multiplication(tensor, gains, result, editor), readers[0], form)

@@ -1,0 +1,177 @@
+"""Quantizes weights one layer after another, each on the outputs of the quantized ones before it.
+
+Two sweeps go through the model side by side, a float one and a quantized one. Only the current
+layer's Hessian is in memory, and finished codes wait on disk.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tflite_quantizer.algorithms.grid import Floats
+from tflite_quantizer.algorithms.regression import Moments
+from tflite_quantizer.algorithms.tensor import QuantizedTensor
+from tflite_quantizer.algorithms.tiling import Job
+from tflite_quantizer.data.samples import Call
+from tflite_quantizer.execution.control_flow import calls_by_subgraph
+from tflite_quantizer.execution.sweep import Sweep
+from tflite_quantizer.ops.constants import Constant
+from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.planning import columns
+from tflite_quantizer.planning.fitted import Fitted
+from tflite_quantizer.planning.plan import Decision, Plan
+from tflite_quantizer.utils.graph.ir import Op, Tensor
+from tflite_quantizer.utils.grouping import connected
+from tflite_quantizer.utils.system.progress import Progress
+from tflite_quantizer.utils.system.spool import Spool
+
+DAMPING, TIED_DAMPING = 0.02, 0.1
+VECTORS = 1 << 15  # For one layer, from all samples together.
+MAX_WIDTH = 1 << 14  # A wider layer's Hessian would take gigabytes. It gets a scale search.
+
+SharedInput = list[Decision]
+"""Ops that multiply the same vectors, in each subgraph that has them."""
+
+
+def fit_weights(plan: Plan, calls: Sequence[Call]) -> Plan:
+    model = plan.model
+    samples = calls_by_subgraph(model, calls)
+    wanting = [d for d in plan.decisions if d.subgraph in samples and _wants_hessian(d)]
+    sweeps = {
+        index: (Sweep(model, index, samples[index]), Sweep(model, index, samples[index]))
+        for index in dict.fromkeys(decision.subgraph for decision in wanting)
+    }
+    looked_up = {
+        w.constant.storage for d in plan.decisions if not columns.source_of(d) for w in d.weights
+    }
+    fitter = _Fitter(sweeps, looked_up)
+    layers = _layers(wanting)
+    with Progress("Fitting", len(layers), "layer") as progress:
+        for layer in layers:
+            fitter.fit(layer)
+            progress.advance()
+    decisions = tuple(replace(d, bias=fitter.biases.get(d.op, d.bias)) for d in plan.decisions)
+    return replace(plan, decisions=decisions, fitted=fitter.fitted)
+
+
+def _wants_hessian(decision: Decision) -> bool:
+    if not (decision.algorithm and decision.algorithm.uses == "hessian"):
+        return False
+    weight = decision.weights[0]
+    return (
+        bool(columns.source_of(decision)) and weight.constant.size // weight.channels <= MAX_WIDTH
+    )
+
+
+def _key(decision: Decision) -> Hashable:
+    assert decision.form is not None
+    return decision.weights[0].key(decision.form)
+
+
+def _view(decision: Decision) -> Hashable:
+    """Equal for ops that multiply the same vectors."""
+    op = decision.op
+    if op.kind not in columns.CONVOLUTIONS:
+        return columns.source_of(decision)
+    geometry = {k: v for k, v in op.options.items() if k != "fused_activation_function"}
+    return (
+        columns.source_of(decision),
+        op.kind,
+        decision.weights[0].constant.shape[1:],
+        *geometry.items(),
+    )
+
+
+def _layers(decisions: Sequence[Decision]) -> list[SharedInput]:
+    """In the order of the subgraph with the most, such as a language model's decode step."""
+    counts = Counter(decision.subgraph for decision in decisions)
+    ordered = sorted(decisions, key=lambda decision: -counts[decision.subgraph])
+    first_views: dict[Hashable, Hashable] = {}
+
+    def links(decision: Decision) -> list[Hashable]:
+        """A later use of a weight is not fitted to, so it ties no other op to this layer."""
+        key, view = _key(decision), _view(decision)
+        is_first = first_views.setdefault((decision.subgraph, key), view) == view
+        return [key, view] if is_first else [key]
+
+    return connected((decision, links(decision)) for decision in ordered)
+
+
+class _Fitter:
+    def __init__(self, sweeps: Mapping[int, tuple[Sweep, Sweep]], looked_up: set[int]) -> None:
+        self.sweeps, self.looked_up = sweeps, looked_up
+        self.spool = Spool()
+        self.fitted: dict[Hashable, Fitted] = {}
+        self.biases: dict[Op, Constant] = {}
+
+    def fit(self, layer: SharedInput) -> None:
+        if (moments := self._moments(layer)) is None:
+            return
+        distinct = list({_key(decision): decision for decision in layer}.values())
+        # Weights that are also looked up, or that meet other inputs later on, may not stray far
+        # from their values, and what they lack on these inputs is no business of a bias.
+        is_reused = len(set(map(_view, layer))) > len({decision.subgraph for decision in layer})
+        is_tied = is_reused or any(
+            d.weights[0].constant.storage in self.looked_up for d in distinct
+        )
+        centred = all(map(_takes_bias, layer)) and not is_tied
+        regression = moments.regression(centred, TIED_DAMPING if is_tied else DAMPING)
+        # Rows that are independent of each other are solved together, which saves Python steps.
+        batches: dict[Hashable, list[Decision]] = {}
+        for decision in distinct:
+            form = decision.form
+            alone = not form or form.block[0] < 0 or len(regression.hessian) > 1
+            batches.setdefault(decision.op if alone else form, []).append(decision)
+        for batch in batches.values():
+            parts = [decision.weights[0].rows() for decision in batch]
+            rows = np.concatenate(parts) if len(parts) > 1 else parts[0]
+            form, algorithm = batch[0].form, batch[0].algorithm
+            assert form and algorithm
+            aim = rows if is_tied else regression.aim(rows)
+            job = Job(aim.shape, 0, form.spec, algorithm, regression.inputs(), all_at_once=True)
+            (tile,) = job.tiles(aim, range(len(aim)))
+            assert tile.params is not None
+            result = QuantizedTensor(tile.codes, tile.params)
+            missing = regression.mean_error(rows, result.dequantize()) if centred else None
+            ends = np.cumsum([0, *map(len, parts)]).tolist()
+            for decision, own in zip(batch, map(slice, ends, ends[1:]), strict=True):
+                fitted = self.fitted[_key(decision)] = Fitted.of(result, own, form.spec, self.spool)
+                for user in (d for d in layer if _key(d) == _key(decision)):
+                    self._substitute(user, fitted, None if missing is None else missing[own])
+
+    def _moments(self, layer: SharedInput) -> Moments | None:
+        moments, shape = Moments(), None
+        views = {_view(decision): decision for decision in layer}
+        first_in: dict[int, Decision] = {}  # A later use of shared weights depends on this one.
+        for decision in views.values():
+            first_in.setdefault(decision.subgraph, decision)
+        for index, decision in first_in.items():
+            source, (exact, actual) = columns.source_of(decision), self.sweeps[index]
+            if source is None or not exact.has(source):
+                continue
+            most = max(-(-VECTORS // len(exact)), 32)
+            pairs = zip(exact.values([source]), actual.values([source]), strict=True)
+            for number, pair in enumerate(pairs):
+                x, y = (columns.vectors(decision, source, v[source], most, number) for v in pair)
+                if x.size and (shape := shape or x.shape[::2]) == x.shape[::2]:
+                    moments.add(x, y)
+        return moments if shape else None
+
+    def _substitute(self, decision: Decision, fitted: Fitted, missing: Floats | None) -> None:
+        """Let the quantized sweep run the op as it will be."""
+        op, (weight,), layout = decision.op, decision.weights, row_of(decision.op).weights
+        old = op.required(weight.operand)
+        operands = {weight.operand: Tensor(old.name, "FLOAT32", old.shape, fitted.floats(weight))}
+        if missing is not None and layout and layout.bias:
+            values = missing + (decision.bias.finite_floats().ravel() if decision.bias else 0)
+            name = (op.operand(layout.bias) or op.outputs[0]).name
+            bias = operands[layout.bias] = Tensor(name, "FLOAT32", values.shape, values)
+            self.biases[op] = Constant(bias, bias.shape)
+        self.sweeps[decision.subgraph][1].substitute(op, op.with_operands(operands))
+
+
+def _takes_bias(decision: Decision) -> bool:
+    layout = row_of(decision.op).weights
+    return bool(layout and layout.bias and (decision.bias or not decision.op.operand(layout.bias)))

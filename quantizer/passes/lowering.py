@@ -1,0 +1,71 @@
+"""Spells out ops that have no integer kernel of the wanted width in ops that do."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tflite_quantizer.algorithms.activations.observer import Observed
+from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.passes.channels import RELU6
+from tflite_quantizer.passes.editor import Editor
+from tflite_quantizer.planning.plan import Plan
+from tflite_quantizer.utils.graph.ir import Op, Tensor
+
+
+def lower(plan: Plan) -> Plan:
+    editor = Editor(plan)
+    for decision in plan.decisions:
+        op, form = decision.op, decision.form
+        if (
+            form
+            and form.activations
+            and not plan.target.has_width(row_of(op), form.activations.bits)
+        ):
+            for step in _SPELLINGS[op.kind](op, editor):
+                editor.insert(step, op, form, note=decision.note)
+            editor.remove(op)
+    return editor.finish()
+
+
+def _between(like: Tensor, suffix: str, low: float, high: float, editor: Editor) -> Tensor:
+    tensor = editor.like(like, suffix)
+    editor.observed[tensor] = Observed.spanning(low, high)
+    return tensor
+
+
+def _product(a: Tensor, b: Tensor, result: Tensor) -> Op:
+    return Op("MUL", (a, b), (result,), "MulOptions")
+
+
+def _square(op: Op, editor: Editor) -> list[Op]:
+    return [_product(op.required(0), op.required(0), op.outputs[0])]
+
+
+def _squared_difference(op: Op, editor: Editor) -> list[Op]:
+    (result,) = op.outputs
+    reach = math.sqrt(editor.observed[result].high)
+    difference = _between(result, "difference", -reach, reach, editor)
+    return [
+        Op("SUB", op.inputs, (difference,), "SubOptions"),
+        _product(difference, difference, result),
+    ]
+
+
+def _hard_swish(op: Op, editor: Editor) -> list[Op]:
+    """x * relu6(x + 3) / 6"""
+    x, (result,) = op.required(0), op.outputs
+    seen = editor.observed[result]
+    gate = _between(result, "gate", 0, 6, editor)
+    sixfold = _between(result, "sixfold", 6 * seen.low, 6 * seen.high, editor)
+    three, sixth = (editor.constant(result, "term", np.array([n], "f4")) for n in (3, 1 / 6))
+    options = {"fused_activation_function": RELU6}
+    shift = Op("ADD", (x, three), (gate,), "AddOptions", options)
+    return [shift, _product(x, gate, sixfold), _product(sixfold, sixth, result)]
+
+
+_SPELLINGS: dict[str, Callable[[Op, Editor], list[Op]]] = {
+    "SQUARE": _square,
+    "SQUARED_DIFFERENCE": _squared_difference,
+    "HARD_SWISH": _hard_swish,
+}

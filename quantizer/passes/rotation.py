@@ -1,0 +1,109 @@
+"""Hadamard rotation: a weight's columns and its inputs are rotated alike, which cancels out.
+
+The inputs are rotated by builtin ops, with one small matrix that all layers share.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from tflite_quantizer.algorithms.grid import PER_TENSOR, Floats
+from tflite_quantizer.algorithms.methods.hadamard import rotate
+from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.passes.editor import Editor
+from tflite_quantizer.planning.columns import group_count, source_of
+from tflite_quantizer.planning.plan import Decision, Plan
+from tflite_quantizer.recipe.rule import Form
+from tflite_quantizer.targets.profile import CPU
+from tflite_quantizer.utils.graph.ir import Op, Tensor
+from tflite_quantizer.utils.modelfile.schema import TYPES
+
+# The matrix takes 4 * size^2 bytes, and `size` multiplications for each input value.
+MIN_SIZE, DEFAULT_SIZES = 4, (16, 128)
+MATRIX_SHARE = 1 / 32  # Of the bytes of the rotated weights, by default.
+
+
+def rotate_columns(plan: Plan) -> Plan:
+    editor, matrix = Editor(plan), cache(_matrix)
+    rotated: dict[tuple[Tensor, int, Form | None], Tensor] = {}
+    wanting = [decision for decision in plan.decisions if decision.prepares == "rotation"]
+    nbytes = sum(d.weights[0].nbytes(d.form) for d in wanting if d.form)
+    default = int(np.clip(np.sqrt(MATRIX_SHARE * nbytes / 4), *DEFAULT_SIZES))
+    sizes: dict[int, int] = {}  # The readers of a weight agree, or it would be stored twice.
+    for decision in wanting:
+        storage, size = decision.weights[0].constant.storage, _size(decision, default)
+        sizes[storage] = min(sizes.get(storage, size), size)
+    for decision in wanting:
+        if (size := sizes[decision.weights[0].constant.storage]) < MIN_SIZE:
+            continue
+        op, source, form = decision.op, source_of(decision), _form(decision, editor)
+        editor.rotate(op, decision.weights[0].operand, size)
+        if source is None:  # A table: its rows are turned back after the lookup.
+            (result,) = op.outputs
+            editor.set_output(op, rows := editor.like(result, "rotated"))
+            for step in _rotation(rows, result, matrix(size, True), editor):
+                editor.insert(step, op, form, after=True)
+            continue
+        if (key := (source, size, form)) not in rotated:
+            rotated[key] = editor.like(source, "rotated")
+            for step in _rotation(source, rotated[key], matrix(size, False), editor):
+                editor.insert(step, op, form)
+        editor.set_operand(op, op.inputs.index(source), rotated[key])
+    return editor.finish()
+
+
+def _form(decision: Decision, editor: Editor) -> Form | None:
+    """For the ops that rotate. They keep the width that their input has, so that its outliers are
+    spread before it is narrowed. One int8 scale holds the matrix exactly."""
+    source = source_of(decision)
+    maker = editor.producers.get(source) if source else decision.op
+    if maker and editor.is_static(maker) and decision.is_static:
+        decision = editor.decisions[maker]
+    elif editor.plan.target is CPU:
+        return None
+    activations = decision.form.activations if decision.form else None
+    return Form("static", 8, PER_TENSOR, activations=activations) if activations else None
+
+
+def _size(decision: Decision, default_limit: int) -> int:
+    """The largest power of two that divides the weight's last axis, or 0 if that is not what
+    the op sums over or copies."""
+    (weight, *others), form, source = decision.weights, decision.form, source_of(decision)
+    shape, layout = weight.constant.shape, row_of(decision.op).weights
+    is_table = layout and layout.is_table and decision.op.outputs[0].type == "FLOAT32"
+    is_matrix = source and group_count(decision, source) == 1
+    if not (is_table or is_matrix) or others or weight.flipped or weight.axis == len(shape) - 1:
+        return 0
+    limit = dict(form.options if form else ()).get("max_hadamard_size") or default_limit
+    return min(shape[-1] & -shape[-1], 1 << int(str(limit)).bit_length() - 1)
+
+
+def _matrix(size: int, inverse: bool) -> Floats:
+    forward = rotate(np.eye(size, dtype=np.float32), size)
+    return np.ascontiguousarray(forward if inverse else forward.T)
+
+
+def _rotation(source: Tensor, result: Tensor, matrix: Floats, editor: Editor) -> list[Op]:
+    size = len(matrix)
+    runs, turned = (
+        editor.like(source, suffix, shape=(source.size // size, size), extra={})
+        for suffix in ("runs", "turned")
+    )
+    flat = editor.constant(result, "runs_shape", np.array([-1, size], np.int32))
+    ops = [
+        Op("RESHAPE", (source, flat), (runs,)),
+        Op(
+            "FULLY_CONNECTED",
+            (runs, editor.constant(result, "hadamard", matrix), None),
+            (turned,),
+            "FullyConnectedOptions",
+        ),
+    ]
+    wanted = source.signature if -1 in source.signature else (-1, *source.shape[1:])
+    if wanted.count(-1) == 1:
+        shape = editor.constant(result, "shape", np.array(wanted, np.int32))
+    else:
+        shape = Tensor(editor.like(result, "shape").name, "INT32", (len(wanted),))
+        options = {"out_type": TYPES.number("INT32")}
+        ops.append(Op("SHAPE", (source,), (shape,), "ShapeOptions", options))
+    return [*ops, Op("RESHAPE", (turned, shape), (result,))]

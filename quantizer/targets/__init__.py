@@ -1,0 +1,1 @@
+"""Where a model is to run: one JSON profile for each target."""

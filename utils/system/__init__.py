@@ -1,0 +1,1 @@
+"""Files, threads, temporary storage, progress and the log."""
