@@ -1,5 +1,6 @@
 """Installs the four top-level folders as one package, `tflite_quantizer`."""
 
+import runpy
 from pathlib import Path
 
 from setuptools import find_packages, setup
@@ -14,7 +15,7 @@ RUNTIME = ["ai-edge-litert>=2.3"]
 
 setup(
     name="tflite-quantizer",
-    version="0.1.0",
+    version=runpy.run_path("quantizer/version.py")["VERSION"],
     description="Fast, accurate post-training quantization for TFLite/LiteRT models, in NumPy",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -29,6 +30,7 @@ setup(
         "tflite_quantizer": ["py.typed"],
         "tflite_quantizer.comparison": ["page.*"],
         "tflite_quantizer.recipes": ["*.json"],
+        "tflite_quantizer.targets": ["*.json"],
     },
     install_requires=[
         "absl-py>=2.0",

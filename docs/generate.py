@@ -4,15 +4,16 @@ import json
 from pathlib import Path
 
 from tflite_quantizer.algorithms.activations.ranges import RANGE_METHODS
-from tflite_quantizer.ops.table import OPS, Fixed
+from tflite_quantizer.ops.row import Fixed
+from tflite_quantizer.ops.table import OPS
 from tflite_quantizer.recipe import json_format, rule
-from tflite_quantizer.targets.profile import TARGETS
+from tflite_quantizer.targets.profile import find_target
 from tflite_quantizer.utils.modelfile.schema import OPERATORS
 
 OPS_INTRODUCTION = """\
 # Ops
 
-<!-- Made by docs/generate.py from quantizer/ops.py. -->
+<!-- Made by docs/generate.py from quantizer/ops/table.py and the targets' profiles. -->
 
 A combination that is not listed has no kernel, or one that returns wrong numbers. Ops that are not
 listed stay float, as do custom ops.
@@ -33,15 +34,15 @@ def table(header, rows):
 
 
 def ops_page():
-    modes = ("dynamic", "a8", "a16", "micro a8", "micro a16")
+    modes = [("cpu", "dynamic"), *((t, f"a{bits}") for t in ("cpu", "micro") for bits in (8, 16))]
     with_weights = [
-        [kind, *(row.weights.kernels.get(mode, "") for mode in modes)]
+        [kind, *(" ".join(find_target(t).weight_kernels(kind, mode)) for t, mode in modes)]
         for kind, row in OPS.items()
         if row.weights
     ]
 
-    def widths(row, target):
-        return ", ".join(str(bits) for bits in (8, 16) if TARGETS[target].has_width(row, bits))
+    def widths(kind, target):
+        return ", ".join(str(bits) for bits in (8, 16) if find_target(target).has_width(kind, bits))
 
     def scale(given):
         if isinstance(given, Fixed):
@@ -49,7 +50,7 @@ def ops_page():
         return SCALES[given]
 
     static = [
-        [kind, widths(row, "cpu"), widths(row, "micro"), scale(row.scale)]
+        [kind, widths(kind, "cpu"), widths(kind, "micro"), scale(row.scale)]
         for kind, row in sorted(OPS.items())
         if row.scale
     ]

@@ -2,24 +2,19 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from tflite_quantizer.calibration.statistics import Statistics
-from tflite_quantizer.pipeline import Request, run
+from tflite_quantizer.planning.draft import Request
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.planning.plan import Plan
-from tflite_quantizer.recipe.loading import (
-    DEFAULT_RECIPE,
-    RecipeLike,
-    Recipes,
-    default_rules,
-    load_recipes,
-)
+from tflite_quantizer.recipe.loading import DEFAULT_RECIPE, RecipeLike, Recipes, load_recipes
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.result import Result
+from tflite_quantizer.sections import quantize_sections, rules_by_section
 from tflite_quantizer.source import Input, ModelLike, ModelSection, Source, open_input
-from tflite_quantizer.targets.profile import find_target
+from tflite_quantizer.targets.profile import DEFAULT_TARGET, Target, find_target
 from tflite_quantizer.utils.errors import (
     DataError,
     QuantizerWarning,
@@ -29,20 +24,21 @@ from tflite_quantizer.utils.errors import (
 )
 
 if TYPE_CHECKING:
-    from tflite_quantizer.auto.result import AutoResult
     from tflite_quantizer.calibration.calibrate import Calibration
     from tflite_quantizer.data.samples import DataLike
     from tflite_quantizer.execution.metrics import Metric
 
-AnyResult = TypeVar("AnyResult", bound=Result)
-
 
 class Quantizer:
     """Quantizes a .tflite model or a .litertlm container, given as a path or as bytes, for one
-    target: cpu, npu or micro."""
+    target, such as cpu, npu or micro."""
 
     def __init__(
-        self, model: ModelLike | Source | Input, target: str = "cpu", *, threads: int | None = None
+        self,
+        model: ModelLike | Source | Input,
+        target: str | Target = DEFAULT_TARGET,
+        *,
+        threads: int | None = None,
     ) -> None:
         expect_count("threads", threads)
         self._input = open_input(model)
@@ -71,19 +67,12 @@ class Quantizer:
         accuracy, speed or size, but never those that a kernel needs to be right.
         """
         recipes, ties = _recipes(recipe, algorithm, ranges), _ties(tie)
-
-        def request(source: Source, rules: tuple[Rule, ...]) -> Request:
-            return Request(source, self._target, rules, io, exact, self._threads, ties)
-
-        if self._input.container:
-            from tflite_quantizer.sections import quantize_sections  # Bare models skip it.
-
-            shares = self._calibrations(calibration, samples)
-            result: Result = quantize_sections(self._input, recipes, request, shares)
-        else:
-            data = None if calibration is None else partial(self._calibration, calibration, samples)
-            result = run(request(self._input.sections[0].source, default_rules(recipes)), data)
-        return _flagged(result)
+        requests = {
+            section: Request(section.source, self._target, rules, io, exact, ties)
+            for section, rules in rules_by_section(self._input, recipes).items()
+        }
+        models = quantize_sections(requests, self._calibrations(calibration, samples))
+        return _flagged(Result(self._input, models, recipes, self._threads))
 
     def auto(
         self,
@@ -96,25 +85,22 @@ class Quantizer:
         metric: "Metric | None" = None,
         min_metric: float | None = None,
         samples: int | None = None,
-    ) -> "AutoResult":
+    ) -> Result:
         """The most accurate model within `max_size`, or the smallest that clears every floor.
 
         `metric(expected, actual)` is averaged over the samples of each output, and the worst
         output's must reach `min_metric`. A quarter of the samples are held out to verify with.
         """
         from tflite_quantizer.auto.goal import Goal
-        from tflite_quantizer.auto.result import auto
+        from tflite_quantizer.auto.sections import auto
 
         if calibration is None:
             raise DataError("auto needs sample inputs, and calibration is None")
         floors = {"min_sqnr": min_sqnr, "min_agreement": min_agreement, "max_kl": max_kl}
         goal = Goal.of(max_size, **floors, min_metric=min_metric)
-
-        def request(source: Source, rules: tuple[Rule, ...]) -> Request:
-            return Request(source, self._target, rules, threads=self._threads)
-
         shares = self._calibrations(calibration, samples)
-        return _flagged(auto(self._input, shares, request, goal, metric))
+        result = auto(self._input, shares, self._target, goal, metric)
+        return _flagged(replace(result, _threads=self._threads))
 
     def plan(
         self,
@@ -137,11 +123,9 @@ class Quantizer:
         exact: bool = False,
     ) -> dict[str, Plan]:
         """The plan for each model that has a recipe, by its label. A bare model's is empty."""
-        from tflite_quantizer.sections import rules_by_section
-
         chosen = rules_by_section(self._input, _recipes(recipe, algorithm, None))
         return {
-            s.label: ParamsGenerator(s.source.model, self._target.name).plan(rules, exact=exact)
+            s.label: ParamsGenerator(s.source.model, self._target).plan(rules, exact=exact)
             for s, rules in chosen.items()
         }
 
@@ -165,22 +149,17 @@ class Quantizer:
         statistics = Routes(self._input).statistics(data, samples)
         return resume.merge(statistics) if resume else statistics
 
-    def _calibration(self, given: "DataLike | Statistics", samples: int | None) -> "Calibration":
-        from tflite_quantizer.calibration.calibrate import Calibration  # Data-free runs skip it.
-
-        return Calibration(self._input.sections[0].source, given, samples)
-
     def _calibrations(
         self, given: "DataLike | Statistics | None", samples: int | None
     ) -> "dict[ModelSection, Calibration]":
         if given is None:
             return {}
-        from tflite_quantizer.calibration.routing import Routes
+        from tflite_quantizer.calibration.routing import Routes  # Data-free runs skip it.
 
         return Routes(self._input).calibrations(given, samples)
 
 
-def _flagged(result: AnyResult) -> AnyResult:
+def _flagged(result: Result) -> Result:
     for warning in result.warnings:
         warnings.warn(warning, QuantizerWarning, stacklevel=3)
     return result

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from mmap import mmap
@@ -12,16 +12,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from tflite_quantizer.ops.operands import check_operands
+from tflite_quantizer.recipe.loading import DEFAULT_SECTION, Recipes
+from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import ModelError, expect
 from tflite_quantizer.utils.graph.ir import Model
 from tflite_quantizer.utils.modelfile.identify import is_container
 from tflite_quantizer.utils.modelfile.reader import read_model
+from tflite_quantizer.utils.modelfile.writer import ModelFile
 from tflite_quantizer.utils.system.files import StrPath, as_path, map_file, sha256
 from tflite_quantizer.utils.text import quoted
 
 if TYPE_CHECKING:
-    from tflite_quantizer.utils.modelfile.container import Container, Section
+    from tflite_quantizer.utils.modelfile.container import Container, ContainerFile, Section
 
 ModelLike = StrPath | bytes | bytearray | memoryview
 Bytes = NDArray[np.uint8]
@@ -66,13 +70,45 @@ class ModelSection:
         """Parsed on first use, so a section that is only copied need not be readable."""
         return self._read()
 
+    @property
+    def type(self) -> str:
+        """The key of its recipe in a mapping."""
+        return (self.entry and self.entry.model_type) or DEFAULT_SECTION
+
+    @property
+    def prefix(self) -> str:
+        """For messages about this model."""
+        return f"section {quoted(self.label)}: " if self.label else ""
+
+    def rules(self, recipes: Recipes) -> tuple[Rule, ...]:
+        return recipes.get(self.type, recipes.get(DEFAULT_SECTION, ()))
+
 
 @dataclass(frozen=True)
 class Input:
+    """A container, or a bare model as a container of one section."""
+
     path: Path | None
     data: Bytes
     sections: tuple[ModelSection, ...]
     container: "Container | None" = None
+
+    @property
+    def size(self) -> int:
+        return self.data.size if self.container else self.sections[0].source.size
+
+    def with_files(self, files: Mapping[ModelSection, ModelFile]) -> "ModelFile | ContainerFile":
+        """The input's file, with these models in place of their sections."""
+        if not (container := self.container):
+            return files[self.sections[0]]
+        from tflite_quantizer.utils.modelfile.container import ContainerFile  # Bare models skip it.
+
+        changes: dict[Section, ModelFile | None] = {s.entry: f for s, f in files.items() if s.entry}
+        others = [section for section in self.sections if section not in files]
+        # Quantized models hold their own weights, so a weights section that only they read can go.
+        unread = {container.weights_for(entry) for entry in changes}
+        unread -= {container.weights_for(section.entry) for section in others if section.entry}
+        return ContainerFile(container, changes | dict.fromkeys(filter(None, unread)))
 
 
 def open_bytes(model: ModelLike) -> tuple[Path | None, Bytes]:
@@ -114,11 +150,6 @@ def open_input(model: ModelLike | Source | Input) -> Input:
         model = _read(path, data, name)
     source = model
     return Input(source.path, source.data, (ModelSection("", 0, source.data.size, lambda: source),))
-
-
-def model_sections(model: ModelLike | Source | Input) -> tuple[ModelSection, ...]:
-    """The models in any input: one or more."""
-    return open_input(model).sections
 
 
 def _open_container(path: Path | None, data: Bytes, name: str) -> Input:
@@ -165,6 +196,6 @@ def _read(
         external.append(content)
         return content
 
-    model = read_model(data, name, open_group)
+    model = read_model(data, name, open_group, check_operands)
     own_path = path if is_whole and not external else None
     return Source(own_path, data, model, tuple(external), tuple(files))

@@ -1,1 +1,5 @@
 """The named recipes, one JSON file each."""
+
+from pathlib import Path
+
+FOLDER = Path(__file__).parent

@@ -1,14 +1,14 @@
 """Float models with uneven channels, and ways to rewrite them without quantizing."""
 
-import io
-
 import numpy as np
 from builder import RELU, SAME, VALID, Graph, fb
 from op_models import add, mul
 from runtimes import random_inputs, run, sqnr
 
-from tflite_quantizer import Quantizer
+from tflite_quantizer import Quantizer, load_recipe
+from tflite_quantizer.planning.draft import Draft, Request
 from tflite_quantizer.planning.params_generator import ParamsGenerator
+from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.source import open_source
 from tflite_quantizer.utils.modelfile.writer import lay_out
 
@@ -168,17 +168,19 @@ def inputs_for(model, count=8, first=0, **options):
 
 
 def planned(model, recipe, samples, target="cpu", is_fragile=lambda op: False):
-    """A plan with statistics, before any rewrite."""
+    """A draft with statistics, before any pass."""
     source = open_source(model)
-    observed = Quantizer(source).calibrate(samples).bind(source)
-    fragile = {op: "the test says so" for op in source.model.ops() if is_fragile(op)}
-    return ParamsGenerator(source.model, target, observed).decide(recipe, fragile=fragile)
+    generator = ParamsGenerator(
+        source.model, target, Quantizer(source).calibrate(samples).bind(source)
+    )
+    draft = Draft.of(Request(source, generator.target, tuple(load_recipe(recipe))), generator, ())
+    return draft.replanned(
+        {op.identity: Reason.COARSE for op in source.model.ops() if is_fragile(op)}
+    )
 
 
 def float_bytes(plan):
-    file = io.BytesIO()
-    lay_out(plan.model).write(file, 1)
-    return file.getvalue()
+    return lay_out(plan.model).to_bytes()
 
 
 def quality(model, other, samples, runtime="xnnpack"):

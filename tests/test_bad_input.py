@@ -141,7 +141,9 @@ def test_a_signature_may_not_swap_its_sides():
         Quantizer(serialize(model))
 
 
-@pytest.mark.parametrize(("body", "message"), [(9, "is missing"), (1, "other inputs and outputs")])
+@pytest.mark.parametrize(
+    ("body", "message"), [(9, "no subgraph 9"), (1, "other inputs and outputs")]
+)
 def test_a_call_must_fit_its_subgraph(body, message):
     model = unpack(op_models.loop())
     model.subgraphs[0].operators[1].builtinOptions.bodySubgraphIndex = body

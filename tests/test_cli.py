@@ -1,9 +1,11 @@
 """`tflq quantize`, `inspect` and `recipes`."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -144,3 +146,25 @@ def test_recipes_lists_all_and_prints_one_that_loads(tflq):
 def test_no_arguments_print_the_help():
     command = [sys.executable, "-m", "tflite_quantizer"]
     assert "inspect" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def tflq_process(*arguments):
+    command = [sys.executable, "-m", "tflite_quantizer", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=True)
+
+
+def test_the_version_is_that_of_the_package():
+    assert tflq_process("--version").stdout.split() == ["tflq", version("tflite-quantizer")]
+
+
+def test_verbose_logs_passes_and_trials_with_their_times(tflq):
+    data = ["--calibration", MODELS / "digits.calib.npz", "--samples", 16]
+    done = tflq_process("auto", MODEL, *data, "--max-size", "26kB", "-v", "--json")
+    assert json.loads(done.stdout)["output_bytes"] <= 26_000
+    for line in (
+        r"transform: ops \d+ -> \d+",
+        r"fit_weights: fitted weights 0 -> \d",
+        r"trial 'dynamic_wi8_afp32': .* rejected: over the budget",
+    ):
+        assert re.search(line + r".* \(\d+\.\d+ s\)", done.stderr)
+    assert tflq_process("quantize", MODEL).stderr == ""

@@ -17,11 +17,12 @@ from tflite_quantizer.comparison.layer_error import Tally
 from tflite_quantizer.comparison.random_inputs import random_calls
 from tflite_quantizer.data.samples import read_samples
 from tflite_quantizer.execution import sweep
-from tflite_quantizer.execution.evaluator import run_reference, score
-from tflite_quantizer.execution.metrics import MAX_DB, OutputMeter
+from tflite_quantizer.execution.evaluator import Evaluator
+from tflite_quantizer.execution.metrics import OutputMeter
 from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.source import open_source
+from tflite_quantizer.utils.decibels import MAX_DB
 
 DIGITS, DECODER = MODELS / "digits.tflite", MODELS / "decoder.tflite"
 CALIBRATION, EVALUATION = MODELS / "digits.calib.npz", MODELS / "digits.eval.npz"
@@ -114,9 +115,9 @@ def test_outputs_agree_with_a_plain_run(io):
 
 def test_one_reference_scores_many_models():
     source = open_source(DIGITS)
-    reference = run_reference(source, read_samples(EVALUATION, source.model, 8))
+    evaluator = Evaluator(source.model, read_samples(EVALUATION, source.model, 8))
     int8, int4 = (Quantizer(source).quantize([Rule.dynamic(n)]).to_bytes() for n in (8, 4))
-    scores = [score(reference, m).sqnr_db for m in (source.model, int8, int4)]
+    scores = [evaluator.scores(open_source(m).model)[0].sqnr_db for m in (source, int8, int4)]
     assert scores[0] == MAX_DB > scores[1] > scores[2] + 10
 
 

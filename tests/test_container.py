@@ -42,7 +42,7 @@ from tflite_quantizer import (
     unpack,
 )
 from tflite_quantizer.cli import main
-from tflite_quantizer.source import model_sections
+from tflite_quantizer.source import open_input
 
 MODELS = {DECODER: decoder(), EMBEDDER: embedder(), VISION: encoder()}
 WHOLE = container(MODELS)
@@ -84,9 +84,9 @@ def test_weights_after_the_flatbuffer_count_from_their_section(monkeypatch):
 
 
 def test_model_sections_of_any_input():
-    found = {s.label: WHOLE[s.start : s.end] for s in model_sections(WHOLE)}
+    found = {s.label: WHOLE[s.start : s.end] for s in open_input(WHOLE).sections}
     assert found == MODELS
-    (only,) = model_sections(MODELS[VISION])
+    (only,) = open_input(MODELS[VISION]).sections
     assert (only.label, only.start, only.end) == ("", 0, only.source.size)
 
 
@@ -322,4 +322,4 @@ def test_importing_loads_nothing_for_containers():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
     names = {name.rpartition(".")[2] for name in loaded.stdout.split() if "quantizer" in name}
-    assert names.isdisjoint({"container", "sections", "external", "links", "recorder"})
+    assert names.isdisjoint({"container", "external", "links", "recorder"})

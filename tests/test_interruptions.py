@@ -22,13 +22,16 @@ STATIC = [*PLAIN, "--recipe", "static_wi8_ai8", "--calibration", "digits.calib.n
 STATIC += ["--samples", "4"]
 # Stops in the middle of writing, says so, and goes on at the end of standard input.
 PAUSE = """
-from tflite_quantizer.result import Result
-def write(self, file):
+from tflite_quantizer.utils.modelfile.writer import ModelFile
+def write(self, file, threads=None):
+    if isinstance(file, io.BytesIO):
+        return real(self, file)
     file.write(b"half")
     print("writing", flush=True)
     while not select.select([0], [], [], 0.02)[0]:
         pass
-Result._write = write
+import io
+real, ModelFile.write = ModelFile.write, write
 """
 
 
@@ -117,7 +120,7 @@ def test_a_full_disk(arguments):
 
 
 def test_a_full_disk_under_the_samples():
-    prelude = f"{FULL}\nfrom tflite_quantizer.utils import spool\nspool.MAX_IN_MEMORY = 1"
+    prelude = f"{FULL}\nfrom tflite_quantizer.utils.system import spool\nspool.MAX_IN_MEMORY = 1"
     status, err = finish(start(STATIC, prelude))
     assert (status, err.count("\n")) == (1, 1)
     assert "set TMPDIR" in err

@@ -27,9 +27,9 @@ from static_helpers import A8, A16
 
 from tflite_quantizer import Quantizer, Rule
 from tflite_quantizer.passes.absorption import absorb_biases
-from tflite_quantizer.passes.balancing import balance
+from tflite_quantizer.passes.balancing import balance_channels
 from tflite_quantizer.passes.fusion import fuse_activations
-from tflite_quantizer.passes.lowering import lower
+from tflite_quantizer.passes.lowering import lower_ops
 from tflite_quantizer.passes.rotation import rotate_columns
 from tflite_quantizer.passes.scaling import scale_columns
 
@@ -44,15 +44,15 @@ UNBALANCED = ("read_twice", "hard_swish", "gate_by_position")
 def rewritten(rewrite, model, recipe=A8, **options):
     """(whether it did anything, the new float model)"""
     samples = inputs_for(model)
-    plan = planned(model, recipe, samples, **options)
-    new = rewrite(plan)
+    draft = planned(model, recipe, samples, **options)
+    new = rewrite(draft).plan
     assert_same_floats(model, new, samples)
-    return new.model is not plan.model, float_bytes(new)
+    return new.model is not draft.plan.model, float_bytes(new)
 
 
 @pytest.mark.parametrize("parts", SANDWICHES, ids="-".join)
 def test_balancing_is_exact(parts):
-    changed, _ = rewritten(balance, sandwich(*parts))
+    changed, _ = rewritten(balance_channels, sandwich(*parts))
     assert changed or parts[1] in UNBALANCED
 
 
@@ -65,7 +65,7 @@ def test_scaling_is_exact_and_folds_where_it_can(parts):
 
 
 def test_a_balanced_output_gets_its_own_values_back():
-    changed, new = rewritten(balance, sandwich("relu", exposed=True))
+    changed, new = rewritten(balance_channels, sandwich("relu", exposed=True))
     assert changed and "MUL" in kinds(new)
 
 
@@ -73,14 +73,16 @@ def test_balancing_keeps_values_below_the_knee_of_relu6():
     g = Graph()
     sizes = spread(g) / 4
     x = pointwise(g, g.input(IMAGE), sizes, activation=RELU6)
-    assert rewritten(balance, g.outputs(pointwise(g, x, undone=sizes)).bytes())[0]
+    assert rewritten(balance_channels, g.outputs(pointwise(g, x, undone=sizes)).bytes())[0]
 
 
 def test_gains_fold_through_a_wider_op_into_an_int8_one():
     for carrier in ("relu", "max_pool"):
         model = sandwich("conv", carrier)
         wide = kinds(model)[1]
-        assert rewritten(balance, model, is_fragile=lambda op, wide=wide: op.kind == wide)[0]
+        assert rewritten(balance_channels, model, is_fragile=lambda op, wide=wide: op.kind == wide)[
+            0
+        ]
 
 
 def test_shared_weights_are_not_balanced_apart():
@@ -89,7 +91,7 @@ def test_shared_weights_are_not_balanced_apart():
     shared, x = g.constant(square(g, sizes)), g.input([9, WIDTH])
     a, b = (g.dense(g.dense(y, shared), square(g, 1, sizes)) for y in (x, g.op("TANH", [x])))
     model = g.outputs(add(g, a, b)).bytes()
-    assert len(rewritten(balance, model)[1]) < len(model) + 4 * WIDTH**2
+    assert len(rewritten(balance_channels, model)[1]) < len(model) + 4 * WIDTH**2
 
 
 @pytest.mark.parametrize("activation", [0, RELU])
@@ -116,7 +118,7 @@ def test_lowering_is_exact_and_runs_in_int16(kind):
     x = pointwise(g, g.input(IMAGE), sizes=2)
     operands = [x, g.weights(WIDTH)] if kind == "SQUARED_DIFFERENCE" else [x]
     model = g.outputs(g.op(kind, operands)).bytes()
-    assert kind not in kinds(rewritten(lower, model, A16, target="npu")[1])
+    assert kind not in kinds(rewritten(lower_ops, model, A16, target="npu")[1])
     samples = inputs_for(model)
     result = Quantizer(model, "npu").quantize(A16, calibration=samples).to_bytes()
     assert min(quality(model, result, samples[:2], runtime) for runtime in LITERT) > 32
@@ -131,12 +133,19 @@ def test_random_graphs_keep_their_float_outputs(seed):
         Rule.dynamic(algorithm="AWQ", regex=f"{seed % 10};"),
     ]
     target = "npu" if seed % 4 == 3 else "cpu"
-    plan = planned(
+    draft = planned(
         model, rules[: 1 + (target == "cpu")], samples, target, lambda op: rng.random() < 0.3
     )
-    for rewrite in (fuse_activations, absorb_biases, balance, lower, scale_columns, rotate_columns):
-        plan = rewrite(plan)
-    assert_same_floats(model, plan, samples)
+    for rewrite in (
+        fuse_activations,
+        absorb_biases,
+        balance_channels,
+        lower_ops,
+        scale_columns,
+        rotate_columns,
+    ):
+        draft = rewrite(draft)
+    assert_same_floats(model, draft.plan, samples)
 
 
 @pytest.mark.parametrize("seed", range(100, 108))
@@ -192,7 +201,7 @@ def test_a_tensor_takes_the_gains_of_one_group_only():
     early, late = pointwise(g, x, sizes), pointwise(g, x, sizes)
     joined = add(g, early, g.op("LEAKY_RELU", [late], options=fb.LeakyReluOptionsT(0.2)))
     model = g.outputs(pointwise(g, joined, undone=sizes)).bytes()
-    assert rewritten(balance, model, is_fragile=lambda op: op.kind == "LEAKY_RELU")[0]
+    assert rewritten(balance_channels, model, is_fragile=lambda op: op.kind == "LEAKY_RELU")[0]
 
 
 def test_scaling_widens_no_weights_that_the_recipe_leaves_alone():

@@ -8,7 +8,8 @@ from runtimes import LITERT, MICRO, assert_close, find, ops, type_of, unpack
 from weight_models import WEIGHT_MODELS
 
 from tflite_quantizer import Quantizer, Rule
-from tflite_quantizer.ops.table import OPS, RECURRENT_OPS
+from tflite_quantizer.ops.table import OPS
+from tflite_quantizer.targets.profile import find_target
 
 INTEGER_OPS = [kind for kind, row in OPS.items() if row.a8 or row.a16]
 GRANULARITIES = {"t": "TENSORWISE", "c": "CHANNELWISE"}
@@ -45,14 +46,11 @@ def quantized(kind, variant, target, rule):
 
 
 def widths(kind, target):
-    row = OPS[kind]
-    present = [bits for bits, version in ((8, row.a8), (16, row.a16)) if version]
-    return [bits for bits in present if target == "cpu" or bits in row.micro]
+    return [bits for bits in (8, 16) if find_target(target).has_width(kind, bits)]
 
 
 def formats(kind, target, bits):
-    mode = f"micro a{bits}" if target == "micro" else f"a{bits}"
-    return OPS[kind].weights.kernels.get(mode, "").split()
+    return find_target(target).weight_kernels(kind, f"a{bits}")
 
 
 def types_around(model, kind):
@@ -118,7 +116,7 @@ def test_an_op_with_weights(kind, variant, target, bits, weights):
     types = types_around(result, kind)
     assert {f"INT{bits}", f"INT{weight_bits}"} <= types and "FLOAT32" not in types
     # Errors build up over the steps of a sequence.
-    decibels = DECIBELS[bits, weight_bits] - (8 if kind in RECURRENT_OPS else 0)
+    decibels = DECIBELS[bits, weight_bits] - (8 if OPS[kind].use == "recurrent" else 0)
     check_values(kind, variant, result, target, decibels)
 
 

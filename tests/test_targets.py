@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import flatbuffers
 import numpy as np
@@ -14,6 +15,10 @@ from static_helpers import A8, A16, RUNTIMES, chain, conversions, interface, res
 from weight_models import WEIGHT_MODELS
 
 from tflite_quantizer import Quantizer, QuantizerWarning, RecipeError, Rule, TargetError
+from tflite_quantizer.ops.table import OPS
+from tflite_quantizer.planning.kernel_faults import FAULTS
+from tflite_quantizer.targets.profile import FOLDER, find_target, read_profile, target_names
+from tflite_quantizer.utils.modelfile.schema import OPERATORS
 
 DIGITS = (MODELS / "digits.tflite").read_bytes()
 IMAGES = np.load(MODELS / "digits.calib.npz")["image"][:32]
@@ -47,6 +52,27 @@ def test_a_rule_may_name_the_inputs_or_the_outputs(target, rule, types):
     result = static(model, [Rule.static(), rule], target=target)
     assert interface_types(result) == types
     assert_close(model, result, 30, samples_for(model)[0])
+
+
+@pytest.mark.parametrize("target", ["cpu", "npu", "micro"])
+def test_a_profile_means_the_same_under_any_name(target, tmp_path):
+    copy = read_profile(Path(shutil.copy(FOLDER / f"{target}.json", tmp_path / "other.json")))
+    recipes = [A8, A16, "static_wi4_ai8_gptq"]
+    recipes += ["dynamic_wi8_afp32", "dynamic_wi4_afp32_hadamard"] * (target == "cpu")
+    for recipe in recipes:
+        own, other = (static(DIGITS, recipe, IMAGES, t, exact=False) for t in (target, copy))
+        assert own == other
+    own, other = (Quantizer(DIGITS, t).auto(IMAGES, min_sqnr=15) for t in (target, copy))
+    assert own.to_bytes() == other.to_bytes()
+
+
+@pytest.mark.parametrize("name", target_names())
+def test_a_profile_names_only_what_exists(name):
+    target = find_target(name)
+    for kind in {kind for entry in target.ops for kind in entry["kinds"]} - {"*"}:
+        assert kind in OPERATORS.numbers and set(target.support(kind).faults) <= FAULTS.keys()
+        for mode, formats in target.support(kind).weights.items():
+            assert set(formats.split()) <= set(OPS[kind].weights.kernels[mode].split())
 
 
 def test_an_integer_interface_needs_a_static_recipe():
@@ -161,7 +187,7 @@ def test_micro_refuses_computed_sizes_and_wide_indices():
     x = g.op("GATHER", [g.weights(8, 16), g.input([6], dtype="int64")], ROWS, fb.GatherOptionsT())
     y = g.op("TRANSPOSE", [x, g.input([2], dtype="int32")], ROWS)
     samples = [[np.arange(6), np.int32([0, 1])]]
-    with pytest.raises(TargetError, match=r"GATHER.*int32 indices\n.*TRANSPOSE.*as constants"):
+    with pytest.raises(TargetError, match=r"GATHER.*only int32.*\n.*TRANSPOSE.*as constants"):
         static(g.outputs(y).bytes(), A8, samples, "micro")
 
 

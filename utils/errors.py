@@ -19,6 +19,10 @@ class RecipeError(QuantizerError):
     """The recipe is malformed, or asks for something that this model or target rules out."""
 
 
+class NothingToDoError(RecipeError):
+    """The recipe would leave the model as it is."""
+
+
 class DataError(QuantizerError):
     """Samples or statistics are missing, malformed, or do not fit the model."""
 

@@ -1,29 +1,36 @@
-"""Connected components."""
+"""Disjoint sets (union-find), and connected components."""
 
 from collections.abc import Hashable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+Member = TypeVar("Member", bound="SetMember")
+
+
+class SetMember:
+    """One element of a union-find. Setting the `parent` of a root merges its set into another."""
+
+    parent: Any = None
+
+    @property
+    def root(self: Member) -> Member:
+        root = self
+        while root.parent:
+            root.parent = root.parent.parent or root.parent
+            root = root.parent
+        return root
 
 
 def connected(items: Iterable[tuple[T, Iterable[Hashable]]]) -> list[list[T]]:
     """Group the items that share a key, directly or through others. Order is kept."""
-    members: list[T] = []
-    parent: list[int] = []
-    first_with: dict[Hashable, int] = {}
-
-    def root(index: int) -> int:
-        while parent[index] != index:
-            parent[index] = parent[parent[index]]
-            index = parent[index]
-        return index
-
-    for index, (item, keys) in enumerate(items):
-        members.append(item)
-        parent.append(index)
+    members: dict[SetMember, T] = {}
+    first_with: dict[Hashable, SetMember] = {}
+    for item, keys in items:
+        members[member := SetMember()] = item
         for key in keys:
-            parent[root(index)] = root(first_with.setdefault(key, index))
-    groups: dict[int, list[T]] = {}
-    for index, item in enumerate(members):
-        groups.setdefault(root(index), []).append(item)
+            if (other := first_with.setdefault(key, member).root) is not member.root:
+                member.root.parent = other
+    groups: dict[SetMember, list[T]] = {}
+    for member, item in members.items():
+        groups.setdefault(member.root, []).append(item)
     return list(groups.values())

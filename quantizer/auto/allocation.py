@@ -11,7 +11,7 @@ from tflite_quantizer.comparison.diagnosis import Scopes
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.forms import obstacle
 from tflite_quantizer.recipe.rule import Form, Rule
-from tflite_quantizer.targets.profile import CPU
+from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils.graph.ir import Op
 
 RUNG_SPACING = 0.03
@@ -97,13 +97,13 @@ def rules_for(
     return (*([base] if base else []), *own)
 
 
-def on_integer_kernels(layer: WeightGroup, form: Form | None) -> Form | None:
+def on_integer_kernels(layer: WeightGroup, form: Form | None, target: Target) -> Form | None:
     """The same 8-bit weights under a dynamic kernel, where that is a fast one."""
     if form is None or form.is_float16 or form.mode != "weight_only" or form.bits < 8:
         return form
     dynamic = replace(form, mode="dynamic")
     for decision in layer.decisions:
-        layout = row_of(decision.op).weights
-        if (layout and layout.is_fragile) or obstacle(decision.op, decision.weights, dynamic, CPU):
+        is_slow = row_of(decision.op).use == "depthwise"
+        if is_slow or obstacle(decision.op, decision.weights, dynamic, target):
             return form
     return dynamic

@@ -7,16 +7,10 @@ from dataclasses import dataclass
 from numbers import Real
 
 from tflite_quantizer.execution.evaluator import Score
+from tflite_quantizer.execution.verdict import GATES, missed
 from tflite_quantizer.utils.errors import QuantizerError
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
-# For each floor: the figure, whether more is better, and what a model without that figure lacks.
-_FLOORS = {
-    "min_sqnr": ("sqnr_db", True, ""),
-    "min_agreement": ("agreement", True, "an output with several classes"),
-    "max_kl": ("kl", False, "an output of probabilities, or one named logits"),
-    "min_metric": ("metric", True, "a metric function"),
-}
 
 
 def parse_size(size: int | float | str) -> int:
@@ -50,16 +44,13 @@ class Goal:
 
     def is_met_by(self, score: Score) -> bool:
         """Of the floors alone."""
-        for name, limit in self.floors.items():
-            figure, more_is_better, lack = _FLOORS[name]
-            if (value := getattr(score, figure)) is None:
-                raise QuantizerError(f"{name} needs {lack}")
-            if not (value >= limit if more_is_better else value <= limit):
-                return False
-        return True
+        failed = dict(missed(score, self.floors))
+        if lacking := [name for name, value in failed.items() if value is None]:
+            raise QuantizerError(f"{lacking[0]} needs {GATES[lacking[0]][2]}")
+        return not failed
 
     def uses_kl(self, score: Score) -> bool:
-        """Whether error is best measured as KL divergence, which ignores what no choice sees."""
+        """Whether error is best measured as KL divergence, which ignores shifts of all logits."""
         return "min_sqnr" not in self.floors and all(o.kl is not None for o in score.outputs)
 
     def error(self, score: Score) -> float:
@@ -67,10 +58,3 @@ class Goal:
         if self.uses_kl(score):
             return sum(output.kl or 0 for output in score.outputs)
         return sum(10 ** (-output.sqnr_db / 10) for output in score.outputs)
-
-
-def describe(score: Score) -> str:
-    figures = {"{:.1f} dB": score.sqnr_db, "KL {:.3g}": score.kl, "metric {:.4g}": score.metric}
-    if score.kl is not None:
-        figures["{:.1%} top-1 agreement"] = score.agreement
-    return ", ".join(form.format(value) for form, value in figures.items() if value is not None)

@@ -1,11 +1,12 @@
 """The forms that each layer could take, with their size and their own noise."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tflite_quantizer.algorithms import registry
+from tflite_quantizer.algorithms.activations.observer import Observed
 from tflite_quantizer.algorithms.grid import PER_TENSOR
 from tflite_quantizer.algorithms.registry import MIN_MAX
 from tflite_quantizer.algorithms.tiling import Job
@@ -13,8 +14,8 @@ from tflite_quantizer.planning import forms
 from tflite_quantizer.planning.columns import known_inputs, source_of
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.recipe.rule import FLOAT16, Activations, Form
-from tflite_quantizer.targets.profile import CPU, Target
-from tflite_quantizer.utils.graph.ir import Op
+from tflite_quantizer.targets.profile import Target
+from tflite_quantizer.utils.graph.ir import Op, Tensor
 from tflite_quantizer.utils.grouping import connected
 
 FITTED, SEARCHED = "GPTQ", "MSE"
@@ -23,7 +24,7 @@ FLOAT16_NOISE = 2.0**-22 / 12 * 4
 SAMPLED_ROWS = 64
 PROBE = Form("weight_only", 8)
 
-_CPU_FORMS = (
+_FLOAT_INPUT_FORMS = (
     FLOAT16,
     Form("weight_only", 8, algorithm=FITTED),
     Form("weight_only", 8, PER_TENSOR, algorithm=FITTED),
@@ -40,7 +41,6 @@ _STATIC_FORMS = (
     Form("static", 4, algorithm=FITTED, activations=Activations()),
     Form("static", 4, PER_TENSOR, algorithm=FITTED, activations=Activations()),
 )
-_FAST_BELOW_8_BITS = ("FULLY_CONNECTED", "EMBEDDING_LOOKUP", "GATHER")
 
 
 @dataclass(frozen=True)
@@ -64,43 +64,41 @@ class WeightGroup:
         return [decision.op for decision in self.decisions]
 
 
-def find_layers(plan: Plan) -> list[WeightGroup]:
+def find_layers(plan: Plan, observed: Mapping[Tensor, Observed]) -> list[WeightGroup]:
     """From a plan that lists every op with weights."""
     decisions = [d for d in plan.decisions if d.weights]
     decisions = [
         d
         for d in decisions
-        if plan.target is not CPU or not d.weights[0].constant.origin.quantization
+        if plan.target.is_static_only or not d.weights[0].constant.origin.quantization
     ]
     keyed = ((d, [d.scope, *(weight.constant.storage for weight in d.weights)]) for d in decisions)
-    return [layer for group in connected(keyed) if (layer := _layer(group, plan))]
+    return [layer for group in connected(keyed) if (layer := _layer(group, plan.target, observed))]
 
 
-def _layer(decisions: Sequence[Decision], plan: Plan) -> WeightGroup | None:
+def _layer(
+    decisions: Sequence[Decision], target: Target, observed: Mapping[Tensor, Observed]
+) -> WeightGroup | None:
     weights = list({w.constant.storage: w for d in decisions for w in d.weights}.values())
     meter = _NoiseMeter(
-        max(decisions, key=lambda d: (bool(source_of(d)), d.weights[0].constant.size)), plan
+        max(decisions, key=lambda d: (bool(source_of(d)), d.weights[0].constant.size)), observed
     )
     probe_noise = max(meter.noise(PROBE), 1e-12)
     stored = sum(weight.constant.stored_bytes for weight in weights)
-    options = [Option(None, stored, 0.0)] if plan.target is CPU else []
-    for form in _allowed(decisions, plan.target):
+    options = [] if target.is_static_only else [Option(None, stored, 0.0)]
+    for form in _allowed(decisions, target):
         nbytes = sum(weight.nbytes(form) for weight in weights)
-        is_fast = form.bits >= 8 or (
-            form.mode != "weight_only" and all(d.op.kind in _FAST_BELOW_8_BITS for d in decisions)
+        is_slow = (form.bits < 8 and form.mode == "weight_only") or any(
+            f"w{form.bits}" in target.support(d.op.kind).slow for d in decisions
         )
         if nbytes < stored or form.activations:
-            options.append(
-                Option(
-                    form, nbytes, meter.noise(form) / probe_noise, is_fast or plan.target is not CPU
-                )
-            )
+            options.append(Option(form, nbytes, meter.noise(form) / probe_noise, not is_slow))
     return WeightGroup(tuple(decisions), tuple(options), probe_noise) if len(options) > 1 else None
 
 
 def _allowed(decisions: Sequence[Decision], target: Target) -> Iterator[Form]:
     has_four_bits = False
-    for form in _CPU_FORMS if target is CPU else _STATIC_FORMS:
+    for form in _STATIC_FORMS if target.is_static_only else _FLOAT_INPUT_FORMS:
         is_spare = form.mode == "weight_only" and form.bits == 4 and has_four_bits
         if is_spare or any(forms.obstacle(d.op, d.weights, form, target) for d in decisions):
             continue
@@ -112,10 +110,10 @@ def _allowed(decisions: Sequence[Decision], target: Target) -> Iterator[Form]:
 class _NoiseMeter:
     """Quantizes a few rows of a weight, and weighs their error by the inputs."""
 
-    def __init__(self, decision: Decision, plan: Plan) -> None:
+    def __init__(self, decision: Decision, observed: Mapping[Tensor, Observed]) -> None:
         weight = max(decision.weights, key=lambda weight: weight.constant.size)
         self.rows, self.peak = weight.constant.sample(SAMPLED_ROWS, weight.axis), weight.peak()
-        inputs = known_inputs(decision, plan.observed)
+        inputs = known_inputs(decision, observed)
         self.is_fitted = inputs is not None
         self.inputs = inputs and inputs.of_rows(slice(0, None, -(-weight.channels // SAMPLED_ROWS)))
 

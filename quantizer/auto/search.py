@@ -4,32 +4,34 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tflite_quantizer.auto import allocation, menu
 from tflite_quantizer.auto.allocation import Allocation, Ladder
-from tflite_quantizer.auto.goal import Goal, describe
+from tflite_quantizer.auto.goal import Goal
 from tflite_quantizer.auto.menu import WeightGroup
 from tflite_quantizer.auto.sensitivity import sensitivities
-from tflite_quantizer.calibrated import GOOD_DB, LARGE_MACS, best_attempt
 from tflite_quantizer.calibration.calibrate import Calibration
 from tflite_quantizer.calibration.observation import observe
-from tflite_quantizer.comparison.check import Checker, first_calls
 from tflite_quantizer.comparison.diagnosis import Scopes
-from tflite_quantizer.data.samples import Call
-from tflite_quantizer.execution.evaluator import Score
+from tflite_quantizer.comparison.trials import Trial
+from tflite_quantizer.data.samples import Call, first_calls
+from tflite_quantizer.execution.check import affordable
+from tflite_quantizer.execution.evaluator import Evaluator
 from tflite_quantizer.execution.metrics import Metric
+from tflite_quantizer.execution.verdict import GOOD_DB
 from tflite_quantizer.ops.macs import macs
-from tflite_quantizer.pipeline import Request, build, run
+from tflite_quantizer.pipeline import LARGE_MACS, best_attempt, build, run, start
+from tflite_quantizer.planning.draft import Request
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.planning.storage import count_readers
 from tflite_quantizer.recipe.loading import load_recipe
 from tflite_quantizer.recipe.rule import Rule
-from tflite_quantizer.result import Result
-from tflite_quantizer.targets.profile import CPU
+from tflite_quantizer.result import Quantized
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.errors import AccuracyError, DataError, RecipeError, TargetError
 from tflite_quantizer.utils.modelfile.writer import lay_out
+from tflite_quantizer.utils.system import log
 
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.25, 256
 # The smallest of many models that clear a floor is partly the luckiest, so it must clear it on
@@ -40,26 +42,11 @@ SIZE_ATTEMPTS = 4
 ERROR_TOLERANCE, SIZE_TOLERANCE = 1.1, 1.005  # The factors that faster kernels are worth.
 SEARCHED = "search"
 # Plain recipes, which the search has to beat.
-NAMED = {
-    True: (
-        "dynamic_wi8_afp32",
-        "weight_only_wi8_afp32",
-        "dynamic_wi4b32_afp32",
-        "dynamic_wi4_afp32",
-        "weight_only_wfp16_afp32",
-        "static_wi8_ai8",
-    ),
-    False: ("static_wi8_ai8", "static_wi8_ai16"),
-}
-
-
-@dataclass(frozen=True)
-class Trial:
-    label: str
-    rules: tuple[Rule, ...]
-    size: int
-    score: Score  # On the held-out samples.
-    is_safe: bool  # Whether each part of those clears the floors too.
+NAMED_STATIC = ("static_wi8_ai8", "static_wi8_ai16")
+NAMED = (
+    *("dynamic_wi8_afp32", "weight_only_wi8_afp32", "dynamic_wi4b32_afp32", "dynamic_wi4_afp32"),
+    *("weight_only_wfp16_afp32", "static_wi8_ai8"),
+)
 
 
 def split(calls: Sequence[Call]) -> tuple[list[Call], list[Call]]:
@@ -82,17 +69,17 @@ class Search:
         self, request: Request, calibration: Calibration, goal: Goal, metric: Metric | None
     ) -> None:
         self.request, self.calibration, self.goal = request, calibration, goal
-        model, self.is_cpu = request.source.model, request.target is CPU
+        model, self.allows_float = request.source.model, not request.target.is_static_only
         self.calls, self.held_out = split(calibration.calls)
-        self.checker = Checker(model, self.held_out, metric)
-        self.observed = observe(model, self.calls)
+        self.evaluator = Evaluator(model, self.held_out, metric=metric)
+        self.generator = ParamsGenerator(model, request.target, observe(model, self.calls))
         self.scopes = Scopes(model)
         self.trials: dict[tuple[Rule, ...], Trial | None] = {}
-        self.base = None if self.is_cpu else Rule.static()
+        self.base = None if self.allows_float else Rule.static()
 
-    def run(self) -> tuple[Result, Trial]:
+    def run(self) -> tuple[Quantized, Trial]:
         """The chosen recipe on all samples, so that `quantize` gives the same bytes from it."""
-        for name in NAMED[self.is_cpu]:
+        for name in NAMED if self.allows_float else NAMED_STATIC:
             self._try_named(name)
         if layers := self._layers():
             sensitivity = self._sensitivities(layers)
@@ -103,11 +90,15 @@ class Search:
                 self._climb(Ladder(sensitivity, fast_only=False))
         for trial in self._ranked():
             uses_data = any(rule.uses_data for rule in trial.rules)
-            with suppress(AccuracyError):
+            with (
+                suppress(AccuracyError),
+                log.step(f"build {trial.label!r} on all samples") as outcome,
+            ):
                 request = replace(self.request, rules=trial.rules)
-                result = run(request, (lambda: self.calibration) if uses_data else None)
-                if self.goal.fits(result.size):
-                    return result, trial
+                draft = run(request, self.calibration if uses_data else None)
+                if self.goal.fits((file := lay_out(draft.output)).size):
+                    return (draft.plan, file), trial
+                outcome.append(f"rejected: {file.size:,} bytes are over the budget")
         raise AccuracyError(self._why_not())
 
     def done(self) -> list[Trial]:
@@ -147,79 +138,84 @@ class Search:
             else "every model that meets the goal is ruined"
         )
         size = f"{text.size(best.size)} ({best.size:,} bytes)"
-        return f"{why}: {what} has {size}, {describe(best.score)}"
+        return f"{why}: {what} has {size}, {best.score.describe()}"
 
     def _try_named(self, name: str) -> None:
-        """On a large model a static recipe takes long, and on cpu it seldom wins."""
+        """On a large model a static recipe takes long, and seldom beats one with float inputs."""
         rules = tuple(load_recipe(name))
         is_large = sum(map(macs, self.request.source.model.ops())) > LARGE_MACS
-        if not (self.is_cpu and rules[0].needs_data and is_large and self.done()):
+        if not (self.allows_float and rules[0].needs_data and is_large and self.done()):
             self._try(name, rules)
 
     def _try(self, label: str, rules: tuple[Rule, ...]) -> Trial | None:
         if rules not in self.trials:
             self.trials[rules] = None
             # A recipe may have nothing to do. What blocks the first one on a target blocks all.
-            with suppress(RecipeError, *([TargetError] if self.done() else [])):
-                request = replace(self.request, rules=rules)
-                _, model = best_attempt(request, self.observed, self.calls, only_to_improve=True)
-                scores = self.checker.scores(model, PARTS if self.goal.floors else 1)
-                is_safe = all(map(self.goal.is_met_by, scores))
-                self.trials[rules] = Trial(label, rules, lay_out(model).size, scores[0], is_safe)
+            tolerated = (RecipeError, TargetError) if self.done() else (RecipeError,)
+            with suppress(*tolerated), log.step(f"trial {label!r}") as outcome:
+                draft = start(replace(self.request, rules=rules), self.generator, self.calls)
+                model = best_attempt(draft, only_to_improve=True).output
+                scores = self.evaluator.scores(model, parts=PARTS if self.goal.floors else 1)
+                is_safe, size = all(map(self.goal.is_met_by, scores)), lay_out(model).size
+                self.trials[rules] = Trial(label, rules, size, scores[0], is_safe)
+                outcome.append(f"{size:,} bytes, {scores[0].describe()}")
+                outcome += ["rejected: over the budget"] * (not self.goal.fits(size))
+                outcome += ["rejected: under a floor"] * (not self.goal.is_met_by(scores[0]))
         return self.trials[rules]
 
     def _layers(self) -> list[WeightGroup]:
-        generator = ParamsGenerator(
-            self.request.source.model, self.request.target.name, self.observed
-        )
-        plan = generator.decide([self.base or Rule(menu.PROBE)], exact=True)
+        plan = self.generator.plan([self.base or Rule(menu.PROBE)], exact=True)
         # A weight that another op reads as it is would only be stored twice.
-        readers = count_readers(plan.model, generator.constants)
+        readers = count_readers(plan.model)
         readers.subtract(w.constant.storage for d in plan.decisions for w in d.weights)
         free = (
             d
             for d in plan.decisions
             if d.form and not any(readers[w.constant.storage] for w in d.weights)
         )
-        return menu.find_layers(replace(plan, decisions=tuple(free)))
+        return menu.find_layers(replace(plan, decisions=tuple(free)), self.generator.bounds.seen)
 
     def _sensitivities(self, layers: Sequence[WeightGroup]) -> dict[WeightGroup, float]:
         model = self.request.source.model
-        checker = Checker(
-            model, first_calls(Checker.affordable(model, self.calls), MAX_PROBE_SAMPLES)
-        )
-        generator, request = ParamsGenerator(model), replace(self.request, target=CPU, io=None)
+        evaluator = Evaluator(model, first_calls(affordable(model, self.calls), MAX_PROBE_SAMPLES))
+        generator = ParamsGenerator(model)  # Probes are weight-only, whatever the target.
 
         def probe(bundle: Sequence[WeightGroup]) -> float:
             rules = allocation.rules_for(dict.fromkeys(bundle, menu.PROBE), self.scopes, None)
-            plan = generator.decide(rules, exact=True)
-            if not any(decision.form for decision in plan.decisions):
-                return 0.0
-            return self.goal.error(checker.scores(build(request, plan)[1])[0])
+            request = Request(self.request.source, generator.target, rules, exact=True)
+            with suppress(RecipeError), log.step(f"probe {len(bundle)} layers"):
+                probed = build(start(request, generator)).output
+                return self.goal.error(evaluator.scores(probed)[0])
+            return 0.0
 
         return sensitivities(layers, model, probe)
 
     def _try_allocation(self, chosen: Allocation, integer_kernels: bool = False) -> Trial | None:
         forms = {layer: option.form for layer, option in chosen.items()}
         if integer_kernels:
-            forms = {layer: allocation.on_integer_kernels(layer, f) for layer, f in forms.items()}
+            forms = {
+                layer: allocation.on_integer_kernels(layer, f, self.request.target)
+                for layer, f in forms.items()
+            }
         if not (rules := allocation.rules_for(forms, self.scopes, self.base)):
             return None
         return self._try(SEARCHED + " on integer kernels" * integer_kernels, rules)
 
     def _climb(self, ladder: Ladder) -> None:
         chosen = self._smallest_good(ladder) if self.goal.floors else self._largest_fitting(ladder)
-        if chosen and self.is_cpu:
+        if chosen and self.allows_float:
             self._try_allocation(chosen, integer_kernels=True)
 
     def _largest_fitting(self, ladder: Ladder) -> Allocation | None:
         """The graph and what the rewrites add are only known once a model is built."""
         assert self.goal.max_size is not None
         stored = sum(layer.options[0].nbytes for layer in ladder.bottom)
-        rest: float = self.request.source.size - stored if self.is_cpu else 0
+        rest: float = self.request.source.size - stored if self.allows_float else 0
         for attempt in range(SIZE_ATTEMPTS):
-            # On cpu the top of the ladder is the float model, which is no result.
-            chosen = ladder.within(min(self.goal.max_size - rest, ladder.most_bytes - self.is_cpu))
+            # The top of the ladder may be the float model, which is no result.
+            chosen = ladder.within(
+                min(self.goal.max_size - rest, ladder.most_bytes - self.allows_float)
+            )
             trial = self._try_allocation(chosen)
             if trial is None:
                 return None

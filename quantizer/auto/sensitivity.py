@@ -9,6 +9,7 @@ import statistics
 from collections.abc import Callable, Hashable, Sequence
 
 from tflite_quantizer.auto.menu import WeightGroup
+from tflite_quantizer.utils.graph.index import GraphIndex
 from tflite_quantizer.utils.graph.ir import Model
 from tflite_quantizer.utils.grouping import connected
 from tflite_quantizer.utils.system.progress import Progress
@@ -37,7 +38,7 @@ def sensitivities(
 
 
 def _bundles(layers: Sequence[WeightGroup], model: Model) -> list[Sequence[WeightGroup]]:
-    users = {tensor: ops for graph in model.subgraphs for tensor, ops in graph.users().items()}
+    users = GraphIndex(*model.subgraphs).users
 
     def role(layer: WeightGroup) -> Hashable:
         op, after = layer.ops[0], list[str]()

@@ -17,6 +17,7 @@ from tflite_quantizer.data.samples import Call, DataLike, read_samples
 from tflite_quantizer.execution.runtime import require_runtime
 from tflite_quantizer.source import Source
 from tflite_quantizer.utils.errors import DataError
+from tflite_quantizer.utils.system import log
 from tflite_quantizer.utils.system.files import read_json
 
 
@@ -47,7 +48,8 @@ class Calibration:
         """Without `everything`, only the channels of the inputs of weight ops are observed."""
         parts = list(self.saved)
         if calls := self.fresh:
-            seen = observe(self.source.model, calls, everything)
+            with log.step(f"calibrate on {len(calls)} samples"):
+                seen = observe(self.source.model, calls, everything)
             parts.append(Statistics.of(self.source, seen, calls, len(calls)))
         return parts[0].merge(*parts[1:])
 

@@ -13,14 +13,12 @@ from tflite_quantizer.utils.graph.ir import Model, Op, Subgraph, Tensor
 from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.utils.system.threads import default_threads, read_ahead
 
-MAX_CHANNELS = 1 << 15
-# Their outputs hold their inputs' values, so there is nothing new to see.
-_REARRANGING = ("RESHAPE", "TRANSPOSE", "SQUEEZE", "EXPAND_DIMS", "BROADCAST_TO", "TILE")
+MAX_CHANNELS = 1 << 15  # Wider tensors, such as a vocabulary's logits, are not worth the memory.
 
 
 def observe(model: Model, calls: Sequence[Call], everything: bool = True) -> dict[Tensor, Observed]:
     """Without `everything`: only the inputs of weight ops, and no histograms."""
-    threads = max(default_threads() - everything, 1)  # One core is the observers'.
+    threads = max(default_threads() - everything, 1)  # Leave a core for the histograms.
     sweeps = [Sweep(model, *pair, threads) for pair in calls_by_subgraph(model, calls).items()]
     seen: dict[Tensor, Observed] = {}
     total = sum(len(sweep) * len(stage) for sweep in sweeps for stage in sweep.stages())
@@ -31,7 +29,7 @@ def observe(model: Model, calls: Sequence[Call], everything: bool = True) -> dic
 
 
 def _observe_subgraph(sweep: Sweep, everything: bool, progress: Progress) -> dict[Tensor, Observed]:
-    multiplied, by_channel = _around_weights(sweep.graph)
+    multiplied, by_channel = _around_weights(sweep.graph, find_constants(sweep.model))
     seen: dict[Tensor, Observed] = {}
     for number, stage in enumerate(list(sweep.stages())):
         copies = {op.outputs[0]: op for op in stage if everything and _adds_nothing(op, by_channel)}
@@ -53,11 +51,12 @@ def _observe_subgraph(sweep: Sweep, everything: bool, progress: Progress) -> dic
 
 
 def _keeps_channels(op: Op) -> bool:
-    return op.kind != "TRANSPOSE" and op.operands[0].shape[-1:] == op.outputs[0].shape[-1:]
+    return row_of(op).layout != "permuted" and op.operands[0].shape[-1:] == op.outputs[0].shape[-1:]
 
 
 def _adds_nothing(op: Op, by_channel: Container[Tensor]) -> bool:
-    return op.kind in _REARRANGING and (_keeps_channels(op) or op.outputs[0] not in by_channel)
+    """Whether the output holds just the input's values, so that its statistics can be copied."""
+    return row_of(op).copies == "all" and (_keeps_channels(op) or op.outputs[0] not in by_channel)
 
 
 def _activations(ops: Sequence[Op], inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -66,9 +65,10 @@ def _activations(ops: Sequence[Op], inputs: Sequence[Tensor]) -> list[Tensor]:
     return [tensor for tensor in (*inputs, *states, *outputs) if tensor.type == "FLOAT32"]
 
 
-def _around_weights(graph: Subgraph) -> tuple[set[Tensor], set[Tensor]]:
+def _around_weights(
+    graph: Subgraph, constants: Container[Tensor]
+) -> tuple[set[Tensor], set[Tensor]]:
     """The inputs of weight ops, and all tensors whose last axis may be a channel axis of one."""
-    constants = find_constants(graph)
     sources = {
         op: op.required(layout.source)
         for op in graph.ops

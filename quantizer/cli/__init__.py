@@ -12,6 +12,7 @@ from absl.flags import argparse_flags
 
 from tflite_quantizer.cli import process
 from tflite_quantizer.utils.errors import QuantizerError, QuantizerWarning, unknown
+from tflite_quantizer.version import VERSION
 
 COMMANDS = {
     "quantize": "quantize a model by a recipe",
@@ -31,6 +32,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         description="Post-training quantization for TFLite/LiteRT models.",
         inherited_absl_flags=None,
     )
+    parser.add_argument("--version", action="version", version=f"tflq {VERSION}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
         parser.error(unknown("command", argv[0], COMMANDS))
@@ -42,6 +44,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
             command.add_argument("--json", action="store_true", help="print one JSON object")
+            command.add_argument("-v", "--verbose", action="store_true", help="log each step")
             command.set_defaults(run=module.run)
     arguments: argparse.Namespace = parser.parse_args(list(argv) or ["--help"])
     return arguments
@@ -59,6 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    if arguments.verbose:
+        process.start_log()
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", QuantizerWarning)

@@ -2,24 +2,19 @@
 
 import argparse
 import json
-import operator
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from tflite_quantizer.cli import options, process
 from tflite_quantizer.comparison.api import LAYER_SAMPLES, compare
+from tflite_quantizer.execution import verdict
 from tflite_quantizer.execution.evaluator import Score
+from tflite_quantizer.execution.verdict import GATES
 from tflite_quantizer.utils.errors import QuantizerError
 from tflite_quantizer.utils.text import printable
 
-# Each flag's figure, the test that it must pass, and what a model without that figure lacks.
-THRESHOLDS = {
-    "--min-sqnr": ("sqnr_db", operator.ge, ""),
-    "--min-agreement": ("agreement", operator.ge, "an output with several classes"),
-    "--max-kl": ("kl", operator.le, "logits or probabilities; try --logits"),
-    "--min-accuracy": ("accuracy", operator.ge, "`labels` in the data that fit an output"),
-}
+FLAGS = {name: "--" + name.replace("_", "-") for name in GATES if name != "min_metric"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,8 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--html", type=Path, metavar="PAGE", help="write a report")
     add("--model-explorer", type=Path, metavar="JSON", help="write node data for Model Explorer")
     add("--overwrite", action="store_true", help="replace existing outputs")
-    for flag, (figure, _, _) in THRESHOLDS.items():
-        add(flag, type=float, dest=figure, metavar="X", help=f"fail unless {figure} meets this")
+    for name, flag in FLAGS.items():
+        add(flag, type=float, metavar="X", help=f"fail unless {GATES[name][0]} meets this")
 
 
 def run(arguments: argparse.Namespace) -> options.Output:
@@ -83,10 +78,10 @@ def run(arguments: argparse.Namespace) -> options.Output:
 
 
 def _missed(score: Score, arguments: argparse.Namespace) -> Iterator[str]:
-    for flag, (figure, passes, lack) in THRESHOLDS.items():
-        if (limit := getattr(arguments, figure)) is None:
-            continue
-        if (value := getattr(score, figure)) is None:
-            yield f"{flag} needs {lack}"
-        elif not passes(value, limit):
-            yield f"{figure} is {value:.4g}, which misses {flag} {limit:g}"
+    gates = {name: limit for name in FLAGS if (limit := getattr(arguments, name)) is not None}
+    for name, value in verdict.missed(score, gates):
+        (figure, _, lack), flag = GATES[name], FLAGS[name]
+        if value is None:
+            yield f"{flag} needs {lack}" + "; try --logits" * (figure == "kl")
+        else:
+            yield f"{figure} is {value:.4g}, which misses {flag} {gates[name]:g}"

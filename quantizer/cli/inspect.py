@@ -11,10 +11,10 @@ from tflite_quantizer.api import Quantizer
 from tflite_quantizer.cli import options
 from tflite_quantizer.ops.constants import Constant, find_constants
 from tflite_quantizer.planning.plan import Decision, Plan
+from tflite_quantizer.planning.summary import summarize
 from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.source import Input, Source, open_input
-from tflite_quantizer.summary import summarize
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 from tflite_quantizer.utils.modelfile.container import KINDS
@@ -81,9 +81,8 @@ def _report(source: Source, plan: Plan | None, wanted: re.Pattern[str]) -> Json:
     model = source.model
     decisions = {decision.op: decision for decision in plan.decisions} if plan else {}
     ops = [
-        _describe(index, op, constants, decisions.get(op))
+        _describe(index, op, find_constants(model), decisions.get(op))
         for index, graph in enumerate(model.subgraphs)
-        for constants in [find_constants(graph)]
         for op in graph.ops
         if wanted.search(scope(op))
     ]

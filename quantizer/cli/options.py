@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tflite_quantizer.targets.profile import TARGETS
+from tflite_quantizer.targets.profile import DEFAULT_TARGET, target_names
 from tflite_quantizer.utils.errors import QuantizerError
 from tflite_quantizer.utils.system.files import StrPath, check_output
 
@@ -50,9 +50,9 @@ def add_recipe(parser: argparse.ArgumentParser, default: str | None) -> None:
 def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target",
-        default="cpu",
-        metavar="|".join(TARGETS),
-        help="where it will run (default: cpu)",
+        default=DEFAULT_TARGET,
+        metavar="|".join(target_names()),
+        help="where it will run (default: %(default)s)",
     )
 
 

@@ -34,6 +34,15 @@ def tell(kind: str, message: object) -> None:
     emit(f"tflq: {kind}: {lines}", sys.stderr)
 
 
+def start_log() -> None:
+    from absl import flags, logging
+
+    flags.FLAGS.mark_as_parsed()
+    flags.FLAGS.logtostderr = True
+    logging.use_absl_handler()
+    logging.set_verbosity(logging.INFO)
+
+
 def set_up() -> None:
     gc.freeze()  # Nothing that the imports made is garbage, not even at exit.
     gc.set_threshold(20_000)  # Graphs are many objects and little garbage.

@@ -1,28 +1,25 @@
 """`compare`, and what it returns."""
 
 import json
-import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import replace
 from numbers import Integral
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tflite_quantizer.calibration.routing import Routes
-from tflite_quantizer.comparison.check import first_calls
 from tflite_quantizer.comparison.explorer import node_data
-from tflite_quantizer.comparison.layers import Layer, compare_layers
+from tflite_quantizer.comparison.findings import STRUCTURE, Findings, Side
+from tflite_quantizer.comparison.layers import compare_layers
 from tflite_quantizer.comparison.random_inputs import random_calls
 from tflite_quantizer.comparison.wording import summary
-from tflite_quantizer.data.samples import Call, DataLike
-from tflite_quantizer.execution.evaluator import Score, Speed, run_reference, score
+from tflite_quantizer.data.samples import Call, DataLike, first_calls
+from tflite_quantizer.execution.evaluator import Evaluator
 from tflite_quantizer.execution.metrics import Metric
+from tflite_quantizer.execution.outputs import Speed, TimedRun
 from tflite_quantizer.execution.pairing import counterpart
 from tflite_quantizer.execution.runtime import require_runtime
 from tflite_quantizer.ops.macs import mac_shares
-from tflite_quantizer.recipe.json_format import rule_to_json
-from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.source import Input, ModelLike, ModelSection, Source, open_input
 from tflite_quantizer.utils.errors import DataError, ModelError, expect, expect_count
 from tflite_quantizer.utils.system.files import StrPath, atomic_output
@@ -32,66 +29,14 @@ if TYPE_CHECKING:
 
 RANDOM_SAMPLES = 4
 LAYER_SAMPLES = 8
-STRUCTURE = "structure"
 
 
-@dataclass(frozen=True)
-class Side:
-    """One of the two models."""
-
-    path: Path | None
-    bytes: int
-    bytes_by_type: dict[str, int]  # What is no constant is under STRUCTURE.
-    mac_shares: dict[str, float]
-    speed: Speed
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "bytes": self.bytes,
-            "bytes_by_type": self.bytes_by_type,
-            "mac_shares": self.mac_shares,
-            "milliseconds": self.speed.milliseconds,
-            "builtin_ops": [
-                {"position": op.position, "op": op.label, "scope": scope(op)}
-                for op in self.speed.builtin_ops
-            ],
-        }
-
-
-@dataclass(frozen=True, repr=False)
-class Comparison:
-    """`layers` starts with the one that adds the most error."""
-
-    before: Side
-    after: Side
-    score: Score
-    layers: tuple[Layer, ...]
-    samples: int
-    layer_samples: int
-    random_inputs: bool
-
-    @property
-    def sqnr_db(self) -> float:
-        """Of the worst output."""
-        return self.score.sqnr_db
+class Comparison(Findings):
+    """How two models differ, with the ways to show and to save that."""
 
     def summary(self, top: int = 5) -> str:
         """For a terminal, with the `top` worst layers."""
         return summary(self, top)
-
-    def to_json(self) -> dict[str, Any]:
-        """A figure that does not apply, or is not finite, is null."""
-        headline = ("sqnr_db", "kl", "agreement", "accuracy", "float_accuracy")
-        return {
-            **_finite({name: getattr(self.score, name) for name in headline}),
-            "samples": self.samples,
-            "layer_samples": self.layer_samples,
-            "random_inputs": self.random_inputs,
-            "float": self.before.to_json(),
-            "quantized": self.after.to_json(),
-            "outputs": [_finite(asdict(output)) for output in self.score.outputs],
-            "layers": [_layer_json(layer) for layer in self.layers],
-        }
 
     def to_html(self, points: "Sequence[Point]" = (), figure: str = "Error") -> str:
         """One page that needs no network. `points` add a curve of size against `figure`."""
@@ -181,10 +126,9 @@ def compare_on(
 ) -> Comparison:
     for entry in {call.entry for call in calls}:  # Ahead of the long part.
         counterpart(entry, before.model, after.model)
-    reference = run_reference(before, calls, threads=threads)
-    scored = score(reference, after, metric=metric, logits=logits, threads=threads)
-    sides = _side(before, reference.speed), _side(after, scored.speed)
-    del reference  # And with it a temporary file that can be large.
+    runs = TimedRun(before, threads), TimedRun(after, threads)
+    (scored,) = Evaluator(before.model, calls, runs[0], metric, logits).scores(after.model, runs[1])
+    sides = _side(before, runs[0].speed), _side(after, runs[1].speed)
     first = first_calls(calls, layer_samples)
     layers = tuple(compare_layers(before.model, after.model, first)) if first else ()
     return Comparison(*sides, scored, layers, len(calls), len(first), False)
@@ -198,15 +142,3 @@ def _side(source: Source, speed: Speed) -> Side:
         by_type[kind] += nbytes
     sizes = dict(by_type.most_common()) | {STRUCTURE: max(source.data.size - by_type.total(), 0)}
     return Side(source.path, source.data.size, sizes, mac_shares(source.model), speed)
-
-
-def _finite(figures: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in figures.items()
-    }
-
-
-def _layer_json(layer: Layer) -> dict[str, Any]:
-    plain = {f.name: getattr(layer, f.name) for f in fields(layer) if f.name != "distribution"}
-    return plain | {"rule": layer.rule and rule_to_json(layer.rule)}

@@ -10,8 +10,8 @@ import numpy as np
 from tflite_quantizer.algorithms.activations.observer import bin_edges
 from tflite_quantizer.comparison import wording
 from tflite_quantizer.comparison.layers import Distribution, Layer
-from tflite_quantizer.execution.metrics import MAX_DB
 from tflite_quantizer.utils import text
+from tflite_quantizer.utils.decibels import MAX_DB
 
 LEFT, RIGHT, TOP, BOTTOM = 62, 18, 18, 24
 WIDE, HALF = 1080, 520

@@ -13,6 +13,7 @@ from tflite_quantizer.comparison.matching import Segment
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.recipe.rule import Rule
+from tflite_quantizer.utils.graph.index import GraphIndex
 from tflite_quantizer.utils.graph.ir import Model, Op, Subgraph, Tensor
 from tflite_quantizer.utils.modelfile.schema import type_bits
 
@@ -66,7 +67,7 @@ class Diagnoser:
     """Diagnoses the layers of one subgraph."""
 
     def __init__(self, graph: Subgraph, scopes: Scopes) -> None:
-        self._users, self._scopes = graph.users(), scopes
+        self._users, self._scopes = GraphIndex(graph).users, scopes
 
     def diagnose(self, measured: Measured, weights: Tensor | None, outliers: Outliers) -> Diagnosis:
         """`weights` are as the quantized model stores them. `outliers` is for earlier tensors."""
@@ -141,8 +142,8 @@ def _slack(coverage: Coverage) -> float:
 def _clipping(coverage: Coverage, side: str) -> Diagnosis:
     low, high = coverage.limits or (0, 0)
     explanation = (
-        f"Its {side} spans {coverage.low:.3g} to {coverage.high:.3g}, and is clipped at {low:.3g} and "
-        f"{high:.3g}. Calibrate on data more like this."
+        f"Its {side} spans {coverage.low:.3g} to {coverage.high:.3g}, and is clipped at {low:.3g} "
+        f"and {high:.3g}. Calibrate on data more like this."
     )
     return Diagnosis("clipping", explanation, FLOAT)
 

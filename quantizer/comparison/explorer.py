@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tflite_quantizer.comparison.layers import Layer
-from tflite_quantizer.execution.metrics import MAX_DB
+from tflite_quantizer.utils.decibels import MAX_DB
 
 # A node takes the colour of the first bound that its value does not exceed.
 COLOURS = {10: "#f08080", 20: "#f7b267", 30: "#fbe38e", 40: "#d5ecb4", MAX_DB: "#a8dbc0"}

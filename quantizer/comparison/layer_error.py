@@ -12,7 +12,8 @@ import numpy as np
 from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL, Observer, thinned
 from tflite_quantizer.comparison.matching import EVERYTHING, Segment
 from tflite_quantizer.comparison.rescaling import Rescaling
-from tflite_quantizer.execution.metrics import decibels
+from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.utils.decibels import decibels
 from tflite_quantizer.utils.graph.codes import Array, real_range
 from tflite_quantizer.utils.system.scratch import scratch
 
@@ -121,7 +122,7 @@ class Measured:
     """All that is tallied for a layer. `own` and `coverage` stay empty if it was not changed."""
 
     def __init__(self, segment: Segment, is_output: bool) -> None:
-        plain = is_output or segment.ops[-1].kind == "LOGISTIC"
+        plain = is_output or row_of(segment.ops[-1]).yields == "probability"
         self.segment, self.accumulated, self.own = segment, Tally(plain), Tally(plain)
         self.coverage = Coverage(real_range(segment.coded))
         self.input_coverage = Coverage(segment.input[1] if segment.input else None)

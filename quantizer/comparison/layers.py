@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
 from tflite_quantizer.algorithms.activations.observer import Observed
 from tflite_quantizer.comparison.diagnosis import Diagnoser, Diagnosis, Scopes, granularity, mode
@@ -11,16 +10,15 @@ from tflite_quantizer.comparison.lockstep import measure
 from tflite_quantizer.comparison.matching import Segment, find_segments
 from tflite_quantizer.data.samples import Call
 from tflite_quantizer.execution.control_flow import calls_by_subgraph
-from tflite_quantizer.execution.metrics import MAX_DB
-from tflite_quantizer.execution.pairing import counterpart, feeds_for
+from tflite_quantizer.execution.pairing import counterpart, translated
 from tflite_quantizer.execution.sweep import Sweep, constant_ops, nameless_entry
 from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.recipe.rule import Rule
+from tflite_quantizer.utils.decibels import MAX_DB
 from tflite_quantizer.utils.graph.ir import Model, Op, Pending, Signature, Subgraph, Tensor
 from tflite_quantizer.utils.system.files import release
-from tflite_quantizer.utils.system.spool import Spool
 
 EXACT_DB = 100.0  # Beyond this, the difference is float32's own rounding.
 
@@ -70,7 +68,6 @@ def compare_layers(model: Model, quantized: Model, calls: Sequence[Call]) -> lis
     if has_callees and len(model.subgraphs) == len(quantized.subgraphs):
         by_subgraph = calls_by_subgraph(model, calls)
 
-    @cache
     def entry_for(entry: Signature) -> Signature:
         if entry.key is None and entry.subgraph:
             return nameless_entry(entry.subgraph, quantized.subgraphs[entry.subgraph])
@@ -79,11 +76,7 @@ def compare_layers(model: Model, quantized: Model, calls: Sequence[Call]) -> lis
     layers = []
     for index, ours in by_subgraph.items():
         entry = next(call.entry for call in ours if call.entry.subgraph == index)
-        other, spool = entry_for(entry), Spool()
-        theirs = [
-            Call(entry_for(c.entry), tuple(map(spool.park, feeds_for(c, entry_for(c.entry)))))
-            for c in ours
-        ]
+        other, theirs = entry_for(entry), translated(ours, entry_for)
         sweeps = Sweep(model, index, ours), Sweep(quantized, other.subgraph, theirs)
         pairs = zip(entry.inputs + entry.outputs, other.inputs + other.outputs, strict=True)
         ports = {a: b for (_, a), (_, b) in pairs}

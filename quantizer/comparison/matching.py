@@ -10,6 +10,7 @@ from tflite_quantizer.execution.sweep import STATE_TYPES, constant_ops
 from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.utils.graph.codes import real_range
+from tflite_quantizer.utils.graph.index import GraphIndex
 from tflite_quantizer.utils.graph.ir import Op, Subgraph, Tensor
 
 EVERYTHING = (-math.inf, math.inf)
@@ -60,7 +61,9 @@ def main_op(ops: Iterable[Op]) -> Op:
 def computed(graph: Subgraph) -> dict[Tensor, Op]:
     """The tensors that depend on more than constants, in the order in which they are made."""
     layout = constant_ops(graph)
-    return {tensor: op for tensor, op in graph.producers().items() if tensor not in layout}
+    return {
+        tensor: op for tensor, op in GraphIndex(graph).producers.items() if tensor not in layout
+    }
 
 
 def find_segments(
@@ -80,7 +83,7 @@ def find_segments(
     twins = {tensor: twins[tensor] for tensor in real if tensor in twins}
     ops, twin_ops = _ancestry(ours, twins), _ancestry(theirs, set(twins.values()))
     useful = _useful_ranges(graph)
-    users = other.users()
+    users = GraphIndex(other).users
     inputs = {a: input_range(ports[a], users) for a in graph.inputs if a in ports}
 
     def segment(a: Tensor, b: Tensor) -> Segment:

@@ -5,22 +5,19 @@ import base64
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jinja2
 
 from tflite_quantizer.comparison import charts, wording
+from tflite_quantizer.comparison.findings import Findings
 from tflite_quantizer.utils import text
-
-if TYPE_CHECKING:
-    from tflite_quantizer.comparison.api import Comparison
 
 WORST = 4
 
 _FOLDER = Path(__file__).parent
 
 
-def render(comparison: "Comparison", points: Sequence[charts.Point], figure: str) -> str:
+def render(comparison: Findings, points: Sequence[charts.Point], figure: str) -> str:
     template, style, script = (
         (_FOLDER / f"page.{suffix}").read_text(encoding="utf-8") for suffix in ("html", "css", "js")
     )

@@ -10,6 +10,7 @@ from tflite_quantizer.execution.pairing import counterpart
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.utils.errors import DataError
 from tflite_quantizer.utils.graph.codes import Array, from_real, real_range
+from tflite_quantizer.utils.graph.index import GraphIndex
 from tflite_quantizer.utils.graph.ir import Model, Subgraph, Tensor
 from tflite_quantizer.utils.system.spool import Spool
 from tflite_quantizer.utils.text import quoted
@@ -48,7 +49,7 @@ def _span(
     if tensor.type == "STRING":
         raise DataError(f"the input {quoted(name)} takes text; give samples with --data (data=)")
     if _is_real(tensor):
-        return real_range(tensor) or input_range(other, other_graph.users()) or (0, 1)
+        return real_range(tensor) or input_range(other, GraphIndex(other_graph).users) or (0, 1)
     if "mask" in name.lower():
         return 1, 1
     return 0, min(_table_sizes(tensor, graph), default=256 if tensor.type == "UINT8" else 2)

@@ -3,35 +3,19 @@
 import json
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from tflite_quantizer.comparison.findings import Findings, Side
 from tflite_quantizer.comparison.layers import Layer
-from tflite_quantizer.execution.metrics import MAX_DB
+from tflite_quantizer.execution.verdict import DAMAGED_DB, verdict
 from tflite_quantizer.recipe.json_format import rule_to_json
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.utils import text
-
-if TYPE_CHECKING:
-    from tflite_quantizer.comparison.api import Comparison, Side
+from tflite_quantizer.utils.decibels import MAX_DB
 
 RANDOM = (
     "The inputs were random, so these figures show that the model runs and little about its "
     "accuracy. Give real samples with --data (data= in Python)."
 )
-RUINED_DB = 10
-# The least SQNR for each grade.
-VERDICTS = (
-    (MAX_DB, "good", "The outputs are identical"),
-    (30, "good", "The outputs are very close"),
-    (20, "good", "The outputs are close"),
-    (RUINED_DB, "fair", "The outputs differ noticeably"),
-    (-MAX_DB, "poor", "The outputs are badly damaged"),
-)
-
-
-def verdict(sqnr_db: float) -> tuple[str, str]:
-    """A grade and a sentence."""
-    return next((grade, words) for least, grade, words in VERDICTS if sqnr_db >= least)
 
 
 def decibels(value: float) -> str:
@@ -54,37 +38,37 @@ def remedy(rule: Rule) -> str:
     return f"Use {rule.form.describe()}" if rule.form else "Leave it in float"
 
 
-def samples(comparison: "Comparison") -> str:
+def samples(comparison: Findings) -> str:
     return text.count(comparison.samples, "random sample" if comparison.random_inputs else "sample")
 
 
-def integer_macs(side: "Side") -> str:
+def integer_macs(side: Side) -> str:
     return "{static:.0%} static, {dynamic:.0%} dynamic".format(**side.mac_shares)
 
 
-def builtin_ops(side: "Side") -> str:
+def builtin_ops(side: Side) -> str:
     kinds = Counter(text.shorten(op.label, 32) for op in side.speed.builtin_ops).most_common()
     listed = ", ".join(f"{count} {kind}" for kind, count in kinds[:6])
     return listed + ", ..." * (len(kinds) > 6) or "none"
 
 
-def worst(comparison: "Comparison", top: int) -> list[Layer]:
+def worst(comparison: Findings, top: int) -> list[Layer]:
     return [layer for layer in comparison.layers if layer.cause][:top]
 
 
-def in_order(comparison: "Comparison") -> list[Layer]:
+def in_order(comparison: Findings) -> list[Layer]:
     return sorted(comparison.layers, key=lambda layer: (layer.subgraph, layer.positions[-1]))
 
 
-def breakdown(comparison: "Comparison") -> str:
+def breakdown(comparison: Findings) -> str:
     """Where a ruined model goes wrong, if the worst layer comes later: ops can amplify errors."""
-    layers = in_order(comparison) if comparison.sqnr_db < RUINED_DB else []
-    end = next((at for at, x in enumerate(layers, 1) if x.accumulated_sqnr_db < RUINED_DB), 0)
+    layers = in_order(comparison) if comparison.sqnr_db < DAMAGED_DB else []
+    end = next((at for at, x in enumerate(layers, 1) if x.accumulated_sqnr_db < DAMAGED_DB), 0)
     suspect = min(layers[:end], key=lambda layer: layer.own_sqnr_db, default=None)
     if suspect is None or not suspect.cause or suspect is comparison.layers[0]:
         return ""
     return (
-        f"The signal is already under {RUINED_DB} dB at #{place(layers[end - 1])}. Start with "
+        f"The signal is already under {DAMAGED_DB} dB at #{place(layers[end - 1])}. Start with "
         f"{text.shorten(suspect.op, 32)} #{place(suspect)}, which adds the most error up to there."
     )
 
@@ -102,7 +86,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
 }
 
 
-def output_table(comparison: "Comparison") -> list[list[str]]:
+def output_table(comparison: Findings) -> list[list[str]]:
     """A heading, then the outputs from the worst on, without the columns that none has."""
     outputs = sorted(comparison.score.outputs, key=lambda output: output.sqnr_db)
     columns = [["output", *(text.shorten(output.name, 40) for output in outputs)]]
@@ -114,7 +98,7 @@ def output_table(comparison: "Comparison") -> list[list[str]]:
     return [list(row) for row in zip(*columns, strict=True)]
 
 
-def summary(comparison: "Comparison", top: int) -> str:
+def summary(comparison: Findings, top: int) -> str:
     before, after = comparison.before, comparison.after
     sqnr = comparison.sqnr_db
     lines = [f"{verdict(sqnr)[1]}: {decibels(sqnr)} on {samples(comparison)}."]

@@ -49,6 +49,17 @@ def read_samples(data: DataLike, model: Model, limit: int | None = None) -> list
     return reader.calls
 
 
+def first_calls(calls: Sequence[Call], limit: int) -> list[Call]:
+    """The first `limit` calls of each signature."""
+    counts: Counter[str | None] = Counter()
+    kept = []
+    for call in calls:
+        counts[call.entry.key] += 1
+        if counts[call.entry.key] <= limit:
+            kept.append(call)
+    return kept
+
+
 def _is_array(data: object) -> bool:
     """Tensors of TensorFlow, PyTorch and JAX count, and so do nested lists of numbers."""
     while isinstance(data, list | tuple) and data:

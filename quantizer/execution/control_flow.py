@@ -12,7 +12,7 @@ from tflite_quantizer.execution.sweep import (
     standalone,
     with_setup,
 )
-from tflite_quantizer.ops.table import CALLERS
+from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.utils.graph.codes import Array
 from tflite_quantizer.utils.graph.ir import Model, Op
 from tflite_quantizer.utils.system.spool import Spool
@@ -41,7 +41,7 @@ class _Recorder:
 
     def calls_from(self, sweep: Sweep) -> Iterator[Call]:
         for stage in list(sweep.stages()):
-            callers = [op for op in stage if op.kind in CALLERS and _is_replayable(op)]
+            callers = [op for op in stage if row_of(op).calls and _is_replayable(op)]
             wanted = {tensor for op in callers for tensor in op.operands if sweep.has(tensor)}
             if not callers:
                 continue

@@ -13,22 +13,14 @@ from tflite_quantizer.algorithms.activations.observer import (
     bin_edges,
     thinned,
 )
+from tflite_quantizer.utils.decibels import decibels
 from tflite_quantizer.utils.graph.codes import Array
 
 Metric = Callable[[Array, Array], float]
 """A figure of the user's for one sample of one output, given the expected and the actual values."""
 
-MAX_DB = 200.0  # Stands for no error at all, and its negative for NaN. JSON has no infinity.
 CHUNK = 1 << 16  # Values at a time, so that temporaries stay in the cache.
 MIN_PROBABILITY = 1e-7  # An int8 softmax gives exact zeros, which would make KL infinite.
-
-
-def decibels(signal: float, error: float) -> float:
-    if not math.isfinite(error):
-        return -MAX_DB
-    if not error:
-        return MAX_DB
-    return max(-MAX_DB, min(10 * (math.log10(signal + 1e-30) - math.log10(error)), MAX_DB))
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """Pairs the inputs and outputs of two models, which may differ in names and in number formats."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tflite_quantizer.data.samples import Call
 from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.graph.codes import Array, from_real, to_real
+from tflite_quantizer.utils.graph.codes import from_real, real_range, to_real
 from tflite_quantizer.utils.graph.ir import Model, Signature, Tensor
+from tflite_quantizer.utils.system.spool import Parked, Spool
 from tflite_quantizer.utils.text import count, quoted
 
 Ports = tuple[tuple[str, Tensor], ...]
@@ -61,13 +63,21 @@ def _paired(
     return paired
 
 
-def feeds_for(call: Call, entry: Signature) -> list[Array]:
-    """A call's inputs as the counterpart of its entry point takes them."""
-    feeds = []
-    for values, (_, ours), (_, theirs) in zip(
-        call.load(), call.entry.inputs, entry.inputs, strict=True
-    ):
+def translated(calls: Sequence[Call], entry_for: Callable[[Signature], Signature]) -> list[Call]:
+    """The calls as another model takes them. `entry_for` gives the counterpart of an entry."""
+    spool, entries = Spool(), {entry: entry_for(entry) for entry in {c.entry for c in calls}}
+
+    def feed(given: Parked, ours: Tensor, theirs: Tensor) -> Parked:
+        if len({(t.type, t.shape, real_range(t)) for t in (ours, theirs)}) == 1:
+            return given
+        values = given.load()
         if values.shape == ours.shape and ours.size == theirs.size:
             values = values.reshape(theirs.shape)
-        feeds.append(from_real(to_real(values, ours), theirs))
-    return feeds
+        return spool.park(from_real(to_real(values, ours), theirs))
+
+    def translate(call: Call) -> Call:
+        entry = entries[call.entry]
+        ours, theirs = ([tensor for _, tensor in e.inputs] for e in (call.entry, entry))
+        return replace(call, entry=entry, feeds=tuple(map(feed, call.feeds, ours, theirs)))
+
+    return list(map(translate, calls))

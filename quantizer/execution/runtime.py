@@ -1,6 +1,5 @@
 """The one adapter to LiteRT, which is an optional package."""
 
-import io
 import warnings
 from collections.abc import Sequence
 from functools import cache
@@ -42,9 +41,7 @@ class Runner:
     def __init__(self, model: Model | Path | bytes, threads: int | None = None) -> None:
         litert = require_runtime()
         if isinstance(model, Model):
-            content = io.BytesIO()
-            lay_out(model).write(content, threads)
-            model = content.getvalue()
+            model = lay_out(model).to_bytes(threads)
         given = {"model_path": str(model)} if isinstance(model, Path) else {"model_content": model}
         try:
             with warnings.catch_warnings():

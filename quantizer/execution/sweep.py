@@ -11,13 +11,13 @@ import numpy as np
 
 from tflite_quantizer.data.samples import Call
 from tflite_quantizer.execution.runtime import RunError, Runner
-from tflite_quantizer.ops.constants import SAME_VALUES
+from tflite_quantizer.ops.constants import is_layout
 from tflite_quantizer.utils.graph.codes import Array
 from tflite_quantizer.utils.graph.ir import Model, Op, Signature, Subgraph, Tensor
 from tflite_quantizer.utils.modelfile.schema import numpy_type, type_bits
 from tflite_quantizer.utils.system.spool import Parked, Spool
 
-STAGE_BYTES = 48 << 20  # Of weights and activations together.
+STAGE_BYTES = 48 << 20  # Weights and activations. Larger stages take more memory and less disk.
 
 Values = dict[Tensor, Array]
 
@@ -66,8 +66,9 @@ def constant_ops(graph: Subgraph) -> dict[Tensor, Op]:
     """The ops that only lay out constants, by their outputs. Each stage runs those it needs."""
     made: dict[Tensor, Op] = {}
     for op in graph.ops:
-        is_layout = op.kind in SAME_VALUES or op.kind == "TRANSPOSE"
-        if is_layout and all(tensor in made or is_stored(tensor, graph) for tensor in op.operands):
+        if is_layout(op) and all(
+            tensor in made or is_stored(tensor, graph) for tensor in op.operands
+        ):
             made |= dict.fromkeys(op.outputs, op)
     return made
 

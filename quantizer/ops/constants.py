@@ -1,10 +1,11 @@
 """Float constants as models really hold them: in float16, sparse, or behind layout ops."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +13,10 @@ from numpy.typing import NDArray
 from tflite_quantizer.algorithms.float16 import to_float32
 from tflite_quantizer.algorithms.grid import Floats
 from tflite_quantizer.algorithms.tiling import Adjust, float_tiles
+from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.utils.errors import ModelError
 from tflite_quantizer.utils.graph import sparse
-from tflite_quantizer.utils.graph.ir import Op, Pending, Quantization, Sink, Subgraph, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Op, Pending, Quantization, Sink, Tensor
 from tflite_quantizer.utils.modelfile.schema import numpy_type
 from tflite_quantizer.utils.system.files import release
 from tflite_quantizer.utils.system.threads import Task
@@ -23,7 +25,6 @@ from tflite_quantizer.utils.text import quoted
 Shape = tuple[int, ...]
 
 FLOAT_TYPES = ("FLOAT32", "FLOAT16", "BFLOAT16")
-SAME_VALUES = ("DEQUANTIZE", "CAST", "DENSIFY", "RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -176,20 +177,27 @@ def stored_constant(tensor: Tensor) -> Constant | None:
     )
 
 
-def find_constants(graph: Subgraph) -> dict[Tensor, Constant]:
+_FOUND: WeakKeyDictionary[Model, dict[Tensor, Constant]] = WeakKeyDictionary()
+
+
+def find_constants(model: Model) -> Mapping[Tensor, Constant]:
     """Every tensor of real numbers whose values are known without running the model."""
-    constants = {
-        tensor: constant
-        for tensor in graph.tensors
-        if tensor.data is not None and (constant := stored_constant(tensor))
-    }
-    for tensor in graph.inputs:
+    if model in _FOUND:
+        return _FOUND[model]
+    stored = (t for graph in model.subgraphs for t in graph.tensors if t.data is not None)
+    constants = {tensor: constant for tensor in stored if (constant := stored_constant(tensor))}
+    for tensor in (tensor for graph in model.subgraphs for tensor in graph.inputs):
         constants.pop(tensor, None)
-    for op in graph.ops:
+    for op in model.ops():
         source = constants.get(op.inputs[0]) if op.inputs and op.inputs[0] else None
         if source and len(op.outputs) == 1 and (result := _after(op, source)):
             constants[op.outputs[0]] = result
-    return constants
+    return _FOUND.setdefault(model, constants)
+
+
+def is_layout(op: Op) -> bool:
+    """Whether the op would only retype or rearrange a constant."""
+    return row_of(op).layout is not None
 
 
 def _after(op: Op, source: Constant) -> Constant | None:
@@ -199,9 +207,9 @@ def _after(op: Op, source: Constant) -> Constant | None:
         return None  # It reads the codes.
     if not widens or output.size != source.size or min(output.signature, default=0) < 0:
         return None
-    if op.kind in SAME_VALUES:
+    if row_of(op).layout == "same order":
         return replace(source, shape=output.shape)
-    if op.kind == "TRANSPOSE" and (given := integers(op.operand(1))) is not None:
+    if row_of(op).layout and (given := integers(op.operand(1))) is not None:
         order = tuple(axis % len(source.shape) for axis in given if source.shape)
         if sorted(order) == list(range(len(source.shape))):
             shape = tuple(source.shape[axis] for axis in order)

@@ -6,7 +6,7 @@ from functools import partial
 
 from tflite_quantizer.algorithms.adaquant import MAX_BITS, Spread, formula_bits, measure_spread
 from tflite_quantizer.packs.format import MAX_STEP, MIN_STEP, Bytes, round_step
-from tflite_quantizer.packs.spans import Span
+from tflite_quantizer.packs.spans import ByteRange
 from tflite_quantizer.packs.tiles import Grid
 from tflite_quantizer.utils.system.threads import Task, run_tasks
 
@@ -19,13 +19,13 @@ ROUNDING_SLACK = 1 + 1 / 32  # For float32's own rounding, when the base was mad
 
 
 def choose_grids(
-    data: Bytes, spans: Sequence[Span], weight: float, noise_floor: float, threads: int | None
-) -> dict[Span, Grid]:
+    data: Bytes, spans: Sequence[ByteRange], weight: float, noise_floor: float, threads: int | None
+) -> dict[ByteRange, Grid]:
     """A span that gets no grid is stored without loss."""
     lossy = [span for span in spans if span.is_lossy]
-    spreads: dict[Span, Spread] = {}
+    spreads: dict[ByteRange, Spread] = {}
 
-    def measure(span: Span) -> None:
+    def measure(span: ByteRange) -> None:
         spreads[span] = measure_spread(span.of(data).view("<f4"))
 
     run_tasks([Task(span.size, partial(measure, span)) for span in lossy], "Measuring", threads)

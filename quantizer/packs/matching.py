@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tflite_quantizer.packs.format import Bytes
-from tflite_quantizer.packs.spans import MIN_SPAN_BYTES, Span
+from tflite_quantizer.packs.spans import MIN_SPAN_BYTES, ByteRange
 from tflite_quantizer.utils.system.files import release
 
 WINDOWS = 4
@@ -17,8 +17,8 @@ NEIGHBOURS = 256
 
 
 def match_spans(
-    data: Bytes, spans: Sequence[Span], base: Bytes, old_spans: Sequence[Span]
-) -> dict[Span, int]:
+    data: Bytes, spans: Sequence[ByteRange], base: Bytes, old_spans: Sequence[ByteRange]
+) -> dict[ByteRange, int]:
     """How far to shift each span to reach the most similar constant of its size in the base."""
     shifts, old_groups = {}, _by_size(old_spans)
     for size, group in _by_size(spans).items():
@@ -37,24 +37,24 @@ def match_spans(
 
 
 def cover(
-    spans: Sequence[Span], shifts: dict[Span, int], size: int, base_size: int
-) -> Iterator[tuple[Span, list[int]]]:
+    spans: Sequence[ByteRange], shifts: dict[ByteRange, int], size: int, base_size: int
+) -> Iterator[tuple[ByteRange, list[int]]]:
     """The spans and the gaps between them, each with the shifts into the base worth trying.
 
     A gap has probably moved with the constant before it or with the one after it.
     """
     at, before = 0, 0
-    for span in [*spans, Span(size, 0)]:
+    for span in [*spans, ByteRange(size, 0)]:
         shift = shifts.get(span) if span.size else base_size - size
         if span.start > at:
             tried = dict.fromkeys([before, before if shift is None else shift])
-            yield Span(at, span.start - at), list(tried)
+            yield ByteRange(at, span.start - at), list(tried)
         if span.size:
             yield span, [] if shift is None else [shift]
         at, before = span.end, before if shift is None else shift
 
 
-def _by_size(spans: Sequence[Span]) -> dict[int, list[Span]]:
+def _by_size(spans: Sequence[ByteRange]) -> dict[int, list[ByteRange]]:
     groups = defaultdict(list)
     for span in spans:
         groups[span.size].append(span)

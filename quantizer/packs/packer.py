@@ -15,19 +15,20 @@ from tflite_quantizer.packs import format as layout
 from tflite_quantizer.packs.format import COPY, TILE_BYTES, Bytes, Record
 from tflite_quantizer.packs.grids import choose_grids
 from tflite_quantizer.packs.matching import cover, match_spans
-from tflite_quantizer.packs.ordered import in_order
-from tflite_quantizer.packs.report import PackReport, TensorError, decibels
-from tflite_quantizer.packs.spans import Span, find_spans
+from tflite_quantizer.packs.report import PackReport, TensorError
+from tflite_quantizer.packs.spans import ByteRange, find_spans
 from tflite_quantizer.packs.tiles import Grid, encode_exact, encode_floats, energy, peak
 from tflite_quantizer.source import ModelLike, open_bytes
+from tflite_quantizer.utils.decibels import decibels
 from tflite_quantizer.utils.errors import expect, expect_count
 from tflite_quantizer.utils.system.files import StrPath, atomic_output, release
 from tflite_quantizer.utils.system.progress import Progress
+from tflite_quantizer.utils.system.threads import in_order
 
 
 @dataclass(frozen=True, slots=True)
 class _Job:
-    span: Span
+    span: ByteRange
     start: int
     shifts: list[int]
     grid: Grid | None
@@ -35,7 +36,7 @@ class _Job:
 
 @dataclass(frozen=True, slots=True)
 class _Tile:
-    span: Span
+    span: ByteRange
     record: Record
     unpacked: Bytes
     error: tuple[float, float, float] = (0, 0, 0)  # Signal energy, noise energy, largest error.
@@ -97,7 +98,7 @@ def _encode(data: Bytes, base: Bytes, job: _Job) -> _Tile:
 
 def _write(file: BinaryIO, tiles: Iterable[_Tile], size: int, base: Bytes) -> PackReport:
     checksum, model_hash, reused = layout.new_hash(), layout.new_hash(), 0
-    errors: defaultdict[Span, list[tuple[float, float, float]]] = defaultdict(list)
+    errors: defaultdict[ByteRange, list[tuple[float, float, float]]] = defaultdict(list)
 
     def records() -> Iterator[Record]:
         nonlocal reused
@@ -137,7 +138,9 @@ def _join_copies(records: Iterable[Record]) -> Iterator[Record]:
         held = record
 
 
-def _worst_first(errors: dict[Span, list[tuple[float, float, float]]]) -> tuple[TensorError, ...]:
+def _worst_first(
+    errors: dict[ByteRange, list[tuple[float, float, float]]],
+) -> tuple[TensorError, ...]:
     found = []
     for span, tiles in errors.items():
         signal, noise, largest = zip(*tiles, strict=True)

@@ -1,6 +1,5 @@
 """What `pack` and `unpack` return."""
 
-import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -59,9 +58,3 @@ class PackReport:
     def to_json(self) -> dict[str, Any]:
         fields = asdict(self)
         return {**fields, "worst": next(iter(fields["errors"]), None)}
-
-
-def decibels(signal: float, noise: float) -> float:
-    """Finite even where squares have left the range of float32, so that JSON can hold it."""
-    signal, noise = (min(max(power, 1e-60), 1e60) for power in (signal, noise))
-    return 10 * math.log10(signal / noise)

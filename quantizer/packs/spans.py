@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from tflite_quantizer.ops.constants import find_constants
+from tflite_quantizer.ops.operands import check_operands
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.packs.format import Bytes
+from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.planning.weights import find_weights
-from tflite_quantizer.source import model_sections
+from tflite_quantizer.source import open_input
 from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.graph.ir import Model, Subgraph, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Tensor
 from tflite_quantizer.utils.modelfile.identify import is_container
 from tflite_quantizer.utils.modelfile.reader import read_model
 from tflite_quantizer.utils.modelfile.schema import type_bits
@@ -22,7 +24,7 @@ MIN_LOSSY_VALUES = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class ByteRange:
     """`size` bytes from `start` on, which hold values of `width` bytes."""
 
     start: int
@@ -40,7 +42,7 @@ class Span:
         return data[self.start : self.end]
 
 
-def find_spans(data: Bytes, name: str) -> list[Span]:
+def find_spans(data: Bytes, name: str) -> list[ByteRange]:
     """The constants of a model or of a container's, in the order of the file and without overlap.
 
     This is all that packing knows of the file's format.
@@ -52,7 +54,7 @@ def find_spans(data: Bytes, name: str) -> list[Span]:
         assert isinstance(tensor.data, np.ndarray)
         start, size = tensor.data.ctypes.data - data.ctypes.data, tensor.data.nbytes
         width = {16: 2, 32: 4, 64: 4}.get(type_bits(tensor.type) or 0, 1)
-        span = Span(
+        span = ByteRange(
             start, size, tensor.name, 1 if size % width else width, id(tensor.data) in lossy, number
         )
         spans[id(tensor.data)] = span
@@ -63,9 +65,9 @@ def find_spans(data: Bytes, name: str) -> list[Span]:
 def _models(data: Bytes, name: str) -> Iterator[Model]:
     """Files beside the input are no part of a pack, so they are not opened."""
     if not is_container(data):
-        yield read_model(data, name)
+        yield read_model(data, name, check=check_operands)
         return
-    for section in model_sections(data.data):
+    for section in open_input(data.data).sections:
         with suppress(ModelError):  # Such a section is kept exactly, as the tokenizer is.
             yield section.source.model
 
@@ -74,7 +76,7 @@ def _stored(model: Model) -> list[Tensor]:
     return [t for graph in model.subgraphs for t in graph.tensors if t.data is not None]
 
 
-def _apart(spans: list[Span]) -> Iterator[Span]:
+def _apart(spans: list[ByteRange]) -> Iterator[ByteRange]:
     """Buffers that overlap are left to the bytes between spans, which lose nothing."""
     reached = 0
     for index, span in enumerate(spans, 1):
@@ -89,7 +91,7 @@ def _lossy_storage(model: Model) -> set[int]:
     # What a quantizer left in float32, it left for a reason.
     if any(t.quantization or t.type in ("FLOAT16", "BFLOAT16") for t in stored):
         return set()
-    uses = [use for graph in model.subgraphs for use in _uses(graph)]
+    uses = list(_uses(model))
     uses += [(id(t.data), False) for t in stored if not _is_large_float(t)]
     return {key for key, is_weight in uses if is_weight} - {key for key, w in uses if not w}
 
@@ -100,16 +102,17 @@ def _is_large_float(tensor: Tensor) -> bool:
     return is_float and is_dense and tensor.size >= MIN_LOSSY_VALUES
 
 
-def _uses(graph: Subgraph) -> Iterator[tuple[int, bool]]:
+def _uses(model: Model) -> Iterator[tuple[int, bool]]:
     """For each use of a float constant: its storage, and whether it serves as a weight."""
-    constants = find_constants(graph)
-    yield from ((constants[t].storage, False) for t in graph.outputs if t in constants)
-    for op in graph.ops:
+    constants = find_constants(model)
+    outputs = (tensor for graph in model.subgraphs for tensor in graph.outputs)
+    yield from ((constants[t].storage, False) for t in outputs if t in constants)
+    for op in model.ops():
         if op.outputs and op.outputs[0] in constants:  # A change of layout; its users decide.
             continue
         layout = row_of(op).weights
         weights = find_weights(op, layout, constants) if layout else ()
-        operands = [] if isinstance(weights, str) else [weight.operand for weight in weights]
+        operands = [] if isinstance(weights, Reason) else [weight.operand for weight in weights]
         for index, tensor in enumerate(op.inputs):
-            if tensor in constants:
+            if tensor and tensor in constants:
                 yield constants[tensor].storage, index in operands

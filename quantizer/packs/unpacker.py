@@ -6,13 +6,13 @@ from functools import partial
 
 from tflite_quantizer.packs import format as layout
 from tflite_quantizer.packs.format import COPY, TILE_BYTES, Bytes, Pack, PackError, Record
-from tflite_quantizer.packs.ordered import in_order
 from tflite_quantizer.packs.report import UnpackReport
 from tflite_quantizer.packs.tiles import decode
 from tflite_quantizer.source import ModelLike, open_bytes
 from tflite_quantizer.utils.errors import expect_count
 from tflite_quantizer.utils.system.files import StrPath, atomic_output, release
 from tflite_quantizer.utils.system.progress import Progress
+from tflite_quantizer.utils.system.threads import in_order
 
 
 def unpack(

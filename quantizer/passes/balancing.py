@@ -11,52 +11,56 @@ import numpy as np
 
 from tflite_quantizer.algorithms.activations import gains as choice
 from tflite_quantizer.algorithms.activations.observer import Channels, Doubles
-from tflite_quantizer.ops.table import CALLERS
+from tflite_quantizer.ops.table import RELU6, fused_activation, row_of
 from tflite_quantizer.passes import channels
 from tflite_quantizer.passes.editor import Editor
-from tflite_quantizer.planning.bounds import Bounds
+from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.planning.formats import is_conversion
-from tflite_quantizer.planning.params_generator import bounds_of
-from tflite_quantizer.planning.plan import Plan
 from tflite_quantizer.recipe.rule import Form
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 from tflite_quantizer.utils.grouping import connected
 
-# How much less noise must be predicted. Gains from few samples fit those samples a little anyway.
+# The factor by which the predicted noise must fall. Gains from few samples fit those samples a
+# little by chance, and an added MUL also costs time. Both come from trials on the benchmark models.
 MIN_IMPROVEMENT, MIN_IMPROVEMENT_WITH_MUL = 1.4, 2.0
-RELU6_HEADROOM = 5.0  # A channel may grow until its calibrated peak is here.
+# Ahead of a ReLU6 a channel may grow until its calibrated peak is here, a sixth below the clamp.
+RELU6_HEADROOM = 5.0
 
 
 @dataclass
 class _Group:
-    """Tensors that must take the same gains, and the ops around them by their part."""
+    """Tensors that must take the same gains, and the ops around them."""
 
     tensors: list[Tensor]
-    makers: list[Op] = field(default_factory=list)  # They carry the gains, or absorb them in rows.
-    entries: dict[Tensor, list[Op]] = field(default_factory=dict)  # From wider ops, by int8 reader.
-    sinks: list[tuple[Op, Tensor]] = field(default_factory=list)  # They undo them in constants.
-    exits: dict[Tensor, list[Op]] = field(default_factory=dict)  # To wider ops.
+    # int8 ops that make the tensors. They pass the gains on, or take them into their weights.
+    makers: list[Op] = field(default_factory=list)
+    # Tensors that wider ops make, with their int8 readers.
+    entries: dict[Tensor, list[Op]] = field(default_factory=dict)
+    # int8 ops that divide the gains out again in their constants.
+    sinks: list[tuple[Op, Tensor]] = field(default_factory=list)
+    # Tensors that wider ops read, with those ops. A MUL restores their values.
+    exits: dict[Tensor, list[Op]] = field(default_factory=dict)
 
 
-def balance(plan: Plan) -> Plan:
-    balancer = _Balancer(plan, bounds_of(plan))
+def balance_channels(draft: Draft) -> Draft:
+    balancer = _Balancer(draft)
     for tensors in balancer.linked_tensors():
         if group := balancer.survey(tensors):
             balancer.improve(group)
-    plan, count = balancer.editor.finish(), text.count(balancer.improved, "activation")
-    return plan.remarked(f"Evened out the channels of {count}.") if balancer.improved else plan
+    draft, count = balancer.editor.done(), text.count(balancer.improved, "activation")
+    return draft.remarked(f"Evened out the channels of {count}.") if balancer.improved else draft
 
 
 class _Balancer:
-    def __init__(self, plan: Plan, bounds: Bounds) -> None:
-        self.bounds, self.editor, self.improved = bounds, Editor(plan), 0
-        self.narrow = {d.op: d for d in plan.decisions if d.form and d.form.kernel == "a8"}
-        uses = Counter(w.constant.storage for d in plan.decisions for w in d.weights)
+    def __init__(self, draft: Draft) -> None:
+        self.bounds, self.editor, self.improved = draft.bounds, Editor(draft), 0
+        self.narrow = {d.op: d for d in draft.plan.decisions if d.is_int8}
+        uses = Counter(w.constant.storage for d in draft.plan.decisions for w in d.weights)
         self.shared = {storage for storage, count in uses.items() if count > 1}
-        self.shared |= channels.untouchable(plan.decisions)
+        self.shared |= channels.untouchable(draft.plan.decisions)
         self.carried = {op: self._carried(op) for op in self.narrow}
-        graphs = plan.model.subgraphs
+        plan, graphs = draft.plan, draft.plan.model.subgraphs
         entries = [graphs[entry.subgraph] for entry in plan.model.entry_points()]
         inputs = [tensor for graph in entries for tensor in graph.inputs]
         self.float_edge = (
@@ -88,12 +92,12 @@ class _Balancer:
         return channels.has_columns(self.narrow[op], tensor) and self._owns_weights(op)
 
     def survey(self, tensors: list[Tensor]) -> _Group | None:
-        """None if some int8 op could not cope with the gains."""
+        """Sort the ops around the tensors. None if one can neither pass nor undo the gains."""
         editor, group = self.editor, _Group(tensors)
         for tensor in tensors:
             maker, users = (
-                editor.producers.get(tensor),
-                list(dict.fromkeys(editor.users.get(tensor, ()))),
+                editor.index.producers.get(tensor),
+                list(dict.fromkeys(editor.index.users[tensor])),
             )
             carrying = [op for op in users if tensor in (self.carried.get(op) or ())]
             undoing = [
@@ -106,7 +110,7 @@ class _Balancer:
                 return None
             group.sinks += [(op, tensor) for op in undoing]
             if maker not in self.narrow:
-                is_wide = maker and not is_conversion(maker) and maker.kind not in CALLERS
+                is_wide = maker and not is_conversion(maker) and not row_of(maker).calls
                 if not (carrying + undoing and (is_wide or tensor in self.float_edge)):
                     return None
                 group.entries[tensor] = [op for op in users if op not in others]
@@ -118,10 +122,10 @@ class _Balancer:
                 return None
             if any(op in self.narrow or is_conversion(op) for op in others):
                 return None
-            if tensor in editor.exposed and tensor not in self.float_edge:
+            if tensor in editor.index.outputs and tensor not in self.float_edge:
                 return None
             group.makers.append(maker)
-            if others or tensor in editor.exposed:
+            if others or tensor in editor.index.outputs:
                 group.exits[tensor] = others
         return group
 
@@ -134,7 +138,7 @@ class _Balancer:
         readers = [r for d in sinks if d.weights and (r := channels.as_reader(d))]
         limits = np.full(len(seen[0].low), np.inf)
         for op in group.makers:
-            if channels.activation(op) == channels.RELU6:
+            if fused_activation(op) == RELU6:
                 peak = seen[group.tensors.index(op.outputs[0])].high
                 limits = np.minimum(limits, np.maximum(RELU6_HEADROOM / np.maximum(peak, 1e-9), 1))
         folded = all(channels.fold(t, ops, editor, self.shared) for t, ops in group.entries.items())
@@ -164,7 +168,7 @@ class _Balancer:
         editor = self.editor
         new = channels.apply_gains(group.makers, gains, editor)
         for tensor, readers in group.entries.items():
-            form = self._form_beside(editor.producers.get(tensor))
+            form = self._form_beside(editor.index.producers.get(tensor))
             new[tensor] = channels.supply(tensor, readers, gains, editor, self.shared, form)
             for op in readers:
                 editor.set_operand(op, op.inputs.index(tensor), new[tensor])
@@ -177,4 +181,4 @@ class _Balancer:
         for tensor, readers in group.exits.items():
             undo = channels.multiplication(new[tensor], 1 / gains, tensor, editor)
             form = self._form_beside(readers[0] if readers else None)
-            editor.insert(undo, editor.producers[tensor], form, after=True)
+            editor.add(undo, editor.index.producers[tensor], form, after=True)

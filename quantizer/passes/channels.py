@@ -11,25 +11,15 @@ import numpy as np
 from tflite_quantizer.algorithms.activations.gains import Reader
 from tflite_quantizer.algorithms.activations.observer import Channels, Doubles, Observed
 from tflite_quantizer.ops.constants import integers
-from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.ops.table import NO_ACTIVATION, RELU, RELU6, fused_activation, row_of
 from tflite_quantizer.passes.editor import Editor
 from tflite_quantizer.planning.columns import group_count, source_of
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.recipe.rule import Form
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 
-NO_ACTIVATION, RELU, RELU6 = 0, 1, 3
-SAMPLED_ROWS = 96
+SAMPLED_ROWS = 96  # Of a weight, to estimate its column sizes within about a tenth.
 RESCALED = "/rescaled"  # Ends the name of a tensor whose channels have gains.
-
-_PER_CHANNEL_OPS = (
-    *("RELU", "LEAKY_RELU", "PRELU", "MAX_POOL_2D", "AVERAGE_POOL_2D", "RESIZE_BILINEAR"),
-    *("RESIZE_NEAREST_NEIGHBOR", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "PAD", "MEAN", "SUM"),
-)
-
-
-def activation(op: Op) -> int:
-    return int(op.options.get("fused_activation_function", NO_ACTIVATION))
 
 
 def carriers(op: Op, editor: Editor) -> list[int] | None:
@@ -37,31 +27,32 @@ def carriers(op: Op, editor: Editor) -> list[int] | None:
 
     Constants among them are simply multiplied.
     """
-    if len(op.outputs) != 1 or not op.outputs[0].shape or activation(op) > RELU:
+    if len(op.outputs) != 1 or not op.outputs[0].shape or fused_activation(op) > RELU:
         return None
-    channels = op.outputs[0].shape[-1:]
-    if op.kind in ("ADD", "SUB"):
+    row, channels = row_of(op), op.outputs[0].shape[-1:]
+    if row.gain == "all":
         wide = all(t in editor.constants or t.shape[-1:] == channels for t in op.operands)
         return [0, 1] if wide else None
-    if op.kind == "MUL" and op.inputs[0] is not op.inputs[1]:
-        # One factor is enough: a constant, or else the one that is no gate.
+    if row.gain == "any" and op.inputs[0] is not op.inputs[1]:
+        # One factor is enough. Of a gated product, take the value and not the gate.
         ranked = sorted(range(2), key=lambda i: _gate_likeness(op.required(i), editor))
         chosen = op.required(ranked[0])
         return ranked[:1] if chosen in editor.constants or chosen.shape[-1:] == channels else None
-    if op.kind not in _PER_CHANNEL_OPS or op.required(0).shape[-1:] != channels:
+    if row.gain != "first" or op.required(0).shape[-1:] != channels:
         return None
-    if op.kind in ("PAD", "MEAN", "SUM"):
+    if row.sums or op.kind == "PAD":
         given, rank = integers(op.operand(1)), len(op.required(0).shape)
-        if given is None or (op.kind != "PAD" and rank - 1 in [axis % rank for axis in given]):
+        if given is None or (row.sums and rank - 1 in [axis % rank for axis in given]):
             return None
     return [0]
 
 
 def _gate_likeness(tensor: Tensor, editor: Editor) -> tuple[int, int]:
+    """Orders a product's factors: constants, then large tensors, then linear layers' outputs."""
     if tensor in editor.constants:
         return 0, 0
-    producer = editor.producers.get(tensor)
-    is_linear = producer and row_of(producer).weights and activation(producer) <= RELU
+    producer = editor.index.producers.get(tensor)
+    is_linear = producer and row_of(producer).weights and fused_activation(producer) <= RELU
     return -tensor.size + (1 << 62), 0 if is_linear else 1
 
 
@@ -83,7 +74,7 @@ def has_rows(decision: Decision | None, allow_relu6: bool = False) -> bool:
     layout, op = row_of(decision.op).weights, decision.op
     has_bias = layout and layout.bias and op.operand(layout.bias)
     allowed = (NO_ACTIVATION, RELU, *([RELU6] if allow_relu6 else []))
-    return activation(op) in allowed and bool(decision.bias or not has_bias)
+    return fused_activation(op) in allowed and bool(decision.bias or not has_bias)
 
 
 def has_columns(decision: Decision | None, tensor: Tensor) -> bool:
@@ -103,7 +94,7 @@ def undo_in_columns(decision: Decision, gains: Doubles, editor: Editor) -> None:
     (weight,), source = decision.weights, source_of(decision)
     assert source is not None
     groups, rank, inverse = group_count(decision, source), len(weight.constant.shape), 1 / gains
-    if decision.op.kind == "DEPTHWISE_CONV_2D":
+    if row_of(decision.op).use == "depthwise":
         factor = np.repeat(inverse, weight.channels // groups)
     elif groups > 1:
         factor = np.repeat(inverse.reshape(groups, 1, 1, -1), weight.channels // groups, axis=0)
@@ -145,10 +136,10 @@ def fold(
 ) -> list[Op] | None:
     """The ops that make `tensor`, back to constants that can absorb a gain on it, or None if
     anything but `readers` would see the gain. `shared` is the storage that must not change."""
-    op = editor.producers.get(tensor)
+    op = editor.index.producers.get(tensor)
     if op is None or editor.output(op) is not tensor:
         return None
-    if tensor in editor.exposed or not set(editor.users[tensor]) <= set(readers):
+    if tensor in editor.index.outputs or not set(editor.index.users[tensor]) <= set(readers):
         return None
     if has_rows(decision := editor.decisions.get(op)):
         return [op] if decision and decision.weights[0].constant.storage not in shared else None
@@ -197,4 +188,4 @@ def supply(
     if chain and all(seen and seen.channels for seen in made):
         return apply_gains(chain, gains, editor)[tensor]
     result = rescaled(tensor, gains, editor)
-    return editor.insert(multiplication(tensor, gains, result, editor), readers[0], form)
+    return editor.add(multiplication(tensor, gains, result, editor), readers[0], form)

@@ -14,30 +14,36 @@ from tflite_quantizer.algorithms.grid import Floats
 from tflite_quantizer.algorithms.regression import Moments
 from tflite_quantizer.algorithms.tensor import QuantizedTensor
 from tflite_quantizer.algorithms.tiling import Job
-from tflite_quantizer.data.samples import Call
 from tflite_quantizer.execution.control_flow import calls_by_subgraph
 from tflite_quantizer.execution.sweep import Sweep
 from tflite_quantizer.ops.constants import Constant
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning import columns
+from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.planning.fitted import Fitted
-from tflite_quantizer.planning.plan import Decision, Plan
+from tflite_quantizer.planning.plan import Decision
+from tflite_quantizer.utils.errors import DataError
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 from tflite_quantizer.utils.grouping import connected
 from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.utils.system.spool import Spool
 
+# Added to the Hessian's diagonal, as a share of its mean. More keeps weights nearer to their values
+# and fits the samples less. The paper has 0.01; these come from trials on the benchmark models.
 DAMPING, TIED_DAMPING = 0.02, 0.1
-VECTORS = 1 << 15  # For one layer, from all samples together.
+VECTORS = 1 << 15  # For one layer, from all samples together. Time grows with it.
 MAX_WIDTH = 1 << 14  # A wider layer's Hessian would take gigabytes. It gets a scale search.
 
 SharedInput = list[Decision]
 """Ops that multiply the same vectors, in each subgraph that has them."""
 
 
-def fit_weights(plan: Plan, calls: Sequence[Call]) -> Plan:
-    model = plan.model
-    samples = calls_by_subgraph(model, calls)
+def fit_weights(draft: Draft) -> Draft:
+    plan, model = draft.plan, draft.plan.model
+    if not draft.calls:
+        key = next(a.key for d in plan.decisions if (a := d.algorithm) and a.uses == "hessian")
+        raise DataError(f"{key} needs the samples themselves, not saved statistics")
+    samples = calls_by_subgraph(model, draft.calls)
     wanting = [d for d in plan.decisions if d.subgraph in samples and _wants_hessian(d)]
     sweeps = {
         index: (Sweep(model, index, samples[index]), Sweep(model, index, samples[index]))
@@ -53,11 +59,11 @@ def fit_weights(plan: Plan, calls: Sequence[Call]) -> Plan:
             fitter.fit(layer)
             progress.advance()
     decisions = tuple(replace(d, bias=fitter.biases.get(d.op, d.bias)) for d in plan.decisions)
-    return replace(plan, decisions=decisions, fitted=fitter.fitted)
+    return replace(draft, plan=replace(plan, decisions=decisions), fitted=fitter.fitted)
 
 
 def _wants_hessian(decision: Decision) -> bool:
-    if not (decision.algorithm and decision.algorithm.uses == "hessian"):
+    if "hessian" not in decision.steps:
         return False
     weight = decision.weights[0]
     return (
@@ -73,7 +79,7 @@ def _key(decision: Decision) -> Hashable:
 def _view(decision: Decision) -> Hashable:
     """Equal for ops that multiply the same vectors."""
     op = decision.op
-    if op.kind not in columns.CONVOLUTIONS:
+    if not row_of(op).is_convolution:
         return columns.source_of(decision)
     geometry = {k: v for k, v in op.options.items() if k != "fused_activation_function"}
     return (
@@ -111,7 +117,7 @@ class _Fitter:
             return
         distinct = list({_key(decision): decision for decision in layer}.values())
         # Weights that are also looked up, or that meet other inputs later on, may not stray far
-        # from their values, and what they lack on these inputs is no business of a bias.
+        # from their values, and no bias may correct their mean error on these inputs alone.
         is_reused = len(set(map(_view, layer))) > len({decision.subgraph for decision in layer})
         is_tied = is_reused or any(
             d.weights[0].constant.storage in self.looked_up for d in distinct

@@ -1,25 +1,24 @@
 """Fuses an int8 ReLU into the op before it. On its own it would leave XNNPACK."""
 
-from tflite_quantizer.passes.channels import NO_ACTIVATION, RELU, RELU6, activation
+from tflite_quantizer.ops.table import NO_ACTIVATION, RELU, RELU6, fused_activation, row_of
 from tflite_quantizer.passes.editor import Editor
-from tflite_quantizer.planning.plan import Plan
+from tflite_quantizer.planning.draft import Draft
 
 _ACTIVATIONS = {"RELU": RELU, "RELU6": RELU6}
-_FUSING = ("ADD", "SUB", "MUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 
 
-def fuse_activations(plan: Plan) -> Plan:
-    editor = Editor(plan)
-    narrow = {d.op for d in plan.decisions if d.form and d.form.kernel == "a8"}
-    for op in (d.op for d in plan.decisions if d.op in narrow and d.op.kind in _ACTIVATIONS):
+def fuse_activations(draft: Draft) -> Draft:
+    editor = Editor(draft)
+    narrow = {d.op for d in draft.plan.decisions if d.is_int8}
+    for op in (d.op for d in draft.plan.decisions if d.op in narrow and d.op.kind in _ACTIVATIONS):
         between = op.required(0)
-        earlier = editor.producers.get(between)
-        is_private = len(editor.users[between]) == 1 and between not in editor.exposed
+        earlier = editor.index.producers.get(between)
+        is_private = len(editor.index.users[between]) == 1 and between not in editor.index.outputs
         if not (earlier and earlier in narrow and earlier.options_type and is_private):
             continue
-        if earlier.kind in _FUSING and activation(earlier) == NO_ACTIVATION:
+        if row_of(earlier).fuses and fused_activation(earlier) == NO_ACTIVATION:
             editor.set_output(
                 earlier, op.outputs[0], fused_activation_function=_ACTIVATIONS[op.kind]
             )
-            editor.remove(op)
-    return editor.finish()
+            editor.edited[op] = None
+    return editor.done()

@@ -6,26 +6,26 @@ from collections.abc import Callable
 import numpy as np
 
 from tflite_quantizer.algorithms.activations.observer import Observed
-from tflite_quantizer.ops.table import row_of
-from tflite_quantizer.passes.channels import RELU6
+from tflite_quantizer.ops.table import RELU6
 from tflite_quantizer.passes.editor import Editor
-from tflite_quantizer.planning.plan import Plan
+from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 
 
-def lower(plan: Plan) -> Plan:
-    editor = Editor(plan)
-    for decision in plan.decisions:
+def lower_ops(draft: Draft) -> Draft:
+    editor = Editor(draft)
+    for decision in draft.plan.decisions:
         op, form = decision.op, decision.form
         if (
             form
             and form.activations
-            and not plan.target.has_width(row_of(op), form.activations.bits)
+            and not draft.plan.target.has_width(op.kind, form.activations.bits)
         ):
             for step in _SPELLINGS[op.kind](op, editor):
-                editor.insert(step, op, form, note=decision.note)
-            editor.remove(op)
-    return editor.finish()
+                editor.add(step, op, form)
+                editor.decisions[step] = editor.decisions[step].becomes(form, decision.reason)
+            editor.edited[op] = None
+    return editor.done()
 
 
 def _between(like: Tensor, suffix: str, low: float, high: float, editor: Editor) -> Tensor:

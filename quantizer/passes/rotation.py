@@ -3,6 +3,7 @@
 The inputs are rotated by builtin ops, with one small matrix that all layers share.
 """
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -11,22 +12,24 @@ from tflite_quantizer.algorithms.grid import PER_TENSOR, Floats
 from tflite_quantizer.algorithms.methods.hadamard import rotate
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.passes.editor import Editor
+from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.planning.columns import group_count, source_of
-from tflite_quantizer.planning.plan import Decision, Plan
+from tflite_quantizer.planning.draft import Draft
+from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.recipe.rule import Form
-from tflite_quantizer.targets.profile import CPU
+from tflite_quantizer.utils.errors import DataError
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 from tflite_quantizer.utils.modelfile.schema import TYPES
 
-# The matrix takes 4 * size^2 bytes, and `size` multiplications for each input value.
-MIN_SIZE, DEFAULT_SIZES = 4, (16, 128)
-MATRIX_SHARE = 1 / 32  # Of the bytes of the rotated weights, by default.
+# A larger rotation spreads outliers further. Its matrix takes 4 * size^2 bytes, and `size`
+# multiplications for each input value, so by default it stays within 3% of the weights' bytes.
+MIN_SIZE, DEFAULT_SIZES, MATRIX_SHARE = 4, (16, 128), 1 / 32
 
 
-def rotate_columns(plan: Plan) -> Plan:
-    editor, matrix = Editor(plan), cache(_matrix)
+def rotate_columns(draft: Draft) -> Draft:
+    editor, matrix = Editor(draft), cache(_matrix)
     rotated: dict[tuple[Tensor, int, Form | None], Tensor] = {}
-    wanting = [decision for decision in plan.decisions if decision.prepares == "rotation"]
+    wanting = [decision for decision in draft.plan.decisions if "rotation" in decision.steps]
     nbytes = sum(d.weights[0].nbytes(d.form) for d in wanting if d.form)
     default = int(np.clip(np.sqrt(MATRIX_SHARE * nbytes / 4), *DEFAULT_SIZES))
     sizes: dict[int, int] = {}  # The readers of a weight agree, or it would be stored twice.
@@ -42,24 +45,37 @@ def rotate_columns(plan: Plan) -> Plan:
             (result,) = op.outputs
             editor.set_output(op, rows := editor.like(result, "rotated"))
             for step in _rotation(rows, result, matrix(size, True), editor):
-                editor.insert(step, op, form, after=True)
+                editor.add(step, op, form, after=True)
             continue
         if (key := (source, size, form)) not in rotated:
             rotated[key] = editor.like(source, "rotated")
             for step in _rotation(source, rotated[key], matrix(size, False), editor):
-                editor.insert(step, op, form)
+                editor.add(step, op, form)
         editor.set_operand(op, op.inputs.index(source), rotated[key])
-    return editor.finish()
+    return editor.done()
+
+
+def observe_rotations(draft: Draft) -> Draft:
+    """No statistics of a tensor tell its range after a rotation, so the model runs again."""
+    from tflite_quantizer.calibration.observation import observe  # Data-free runs skip it.
+
+    if (model := draft.plan.model) is draft.plain.model:
+        return draft
+    if not draft.calls:
+        raise DataError("a static rotation needs the samples themselves, not saved statistics")
+    return replace(
+        draft, bounds=Bounds(model, {**observe(model, draft.calls), **draft.bounds.seen})
+    )
 
 
 def _form(decision: Decision, editor: Editor) -> Form | None:
     """For the ops that rotate. They keep the width that their input has, so that its outliers are
     spread before it is narrowed. One int8 scale holds the matrix exactly."""
     source = source_of(decision)
-    maker = editor.producers.get(source) if source else decision.op
+    maker = editor.index.producers.get(source) if source else decision.op
     if maker and editor.is_static(maker) and decision.is_static:
         decision = editor.decisions[maker]
-    elif editor.plan.target is CPU:
+    elif editor.draft.plan.target.fallback.fragile == "float":
         return None
     activations = decision.form.activations if decision.form else None
     return Form("static", 8, PER_TENSOR, activations=activations) if activations else None

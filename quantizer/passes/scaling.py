@@ -9,26 +9,30 @@ from tflite_quantizer.algorithms.activations import gains as choice
 from tflite_quantizer.passes import channels
 from tflite_quantizer.passes.editor import Editor
 from tflite_quantizer.planning.columns import source_of
-from tflite_quantizer.planning.plan import Decision, Plan
+from tflite_quantizer.planning.draft import Draft
+from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.utils.errors import DataError
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 from tflite_quantizer.utils.grouping import connected
 
-# The power of its input's size that a column grows by. Fitting protects large inputs by itself.
+# A column grows by this power of its input's size. More protects large inputs better, and coarsens
+# the other columns. GPTQ protects them itself, and needs less. From trials on the benchmark models.
 STRENGTH, FITTED_STRENGTH = 0.35, 0.2
 
 
-def scale_columns(plan: Plan) -> Plan:
-    editor = Editor(plan)
-    fixed = {w.constant.storage for d in plan.decisions if not source_of(d) for w in d.weights}
-    fixed |= channels.untouchable(plan.decisions)
+def scale_columns(draft: Draft) -> Draft:
+    editor = Editor(draft)
+    fixed = {
+        w.constant.storage for d in draft.plan.decisions if not source_of(d) for w in d.weights
+    }
+    fixed |= channels.untouchable(draft.plan.decisions)
     readers: defaultdict[Tensor, list[Decision]] = defaultdict(list)
     holders: defaultdict[int, set[Op]] = defaultdict(set)
-    for decision in plan.decisions:
+    for decision in draft.plan.decisions:
         for weight in decision.weights:
             holders[weight.constant.storage].add(decision.op)
         # Gains for int8 activations have to suit those too: see `balancing.py`.
-        if decision.prepares == "scaling" and decision.form and decision.form.kernel != "a8":
+        if "scaling" in decision.steps and not decision.is_int8:
             source = source_of(decision)
             if (
                 source
@@ -36,16 +40,22 @@ def scale_columns(plan: Plan) -> Plan:
                 and _storage(decision) not in fixed
             ):
                 readers[source].append(decision)
-    if readers and plan.observed and not any(seen.channels for seen in plan.observed.values()):
+    if (
+        readers
+        and draft.bounds.seen
+        and not any(seen.channels for seen in draft.bounds.seen.values())
+    ):
         raise DataError("activation-aware scaling needs samples, or statistics of each channel")
     for cluster in _clusters(readers):
-        seen = [c for tensor in cluster if (o := plan.observed.get(tensor)) and (c := o.channels)]
+        seen = [
+            c for tensor in cluster if (o := draft.bounds.seen.get(tensor)) and (c := o.channels)
+        ]
         distinct = {_storage(d): d for tensor in cluster for d in readers[tensor]}
         rows = [reader for d in distinct.values() if (reader := channels.as_reader(d))]
         if not (seen and rows) or len({tensor.shape[-1] for tensor in cluster}) > 1:
             continue
         mean_square = np.sum([c.squares for c in seen], axis=0) / sum(c.count for c in seen)
-        is_fitted = any(d.algorithm and d.algorithm.uses == "hessian" for d in distinct.values())
+        is_fitted = any("hessian" in d.steps for d in distinct.values())
         gains = choice.for_weights(mean_square, rows, FITTED_STRENGTH if is_fitted else STRENGTH)
         ops = {tensor: [decision.op for decision in readers[tensor]] for tensor in cluster}
         kept = _kept_whole(ops, holders, fixed, editor)
@@ -55,7 +65,7 @@ def scale_columns(plan: Plan) -> Plan:
             for decision in readers[tensor]:
                 editor.set_operand(decision.op, decision.op.inputs.index(tensor), scaled)
                 channels.undo_in_columns(decision, gains, editor)
-    return editor.finish()
+    return editor.done()
 
 
 def _kept_whole(

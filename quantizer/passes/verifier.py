@@ -4,63 +4,53 @@ It looks at the graph alone, so it also catches the planner's own mistakes.
 """
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 
-from tflite_quantizer.ops.table import (
-    CALLERS,
-    COMPARISONS,
-    RECURRENT_OPS,
-    Fixed,
-    input_step,
-    row_of,
-)
+from tflite_quantizer.ops.row import Fixed
+from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning import boundaries
+from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.planning.formats import Format, fixed_format
-from tflite_quantizer.planning.forms import NO_KERNEL
-from tflite_quantizer.planning.plan import Decision, Plan
+from tflite_quantizer.planning.plan import Decision
+from tflite_quantizer.planning.reasons import Reason
+from tflite_quantizer.planning.summary import by_reason
 from tflite_quantizer.recipe.matching import scope
-from tflite_quantizer.targets.profile import CPU, Target
+from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils import text
-from tflite_quantizer.utils.errors import TargetError
+from tflite_quantizer.utils.errors import NothingToDoError, TargetError
 from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 
 # How many output steps one step of the inputs may make. The planner stays well below.
 GAIN_LIMITS = {"largest": 256.0, "product": 256.0, "square": 2.0**12}
-# Operands that give an output's shape, and so must be constant where shapes are fixed.
-SHAPE_OPERANDS = {
-    "RESHAPE": 1, "BROADCAST_TO": 1, "FILL": 0, "TILE": 1, "PAD": 1, "PADV2": 1, "SLICE": 2,
-    "RESIZE_BILINEAR": 1, "RESIZE_NEAREST_NEIGHBOR": 1, "TRANSPOSE_CONV": 0, "RANGE": 1,
-    "WHERE": 0, "UNIQUE": 0,
-}  # fmt: skip
-# Operands that Micro reads while it loads the model.
-MICRO_CONSTANTS = {
-    "BROADCAST_TO": (1,), "EXPAND_DIMS": (1,), "FILL": (0,), "PAD": (1,), "PADV2": (1,),
-    "RESIZE_BILINEAR": (1,), "RESIZE_NEAREST_NEIGHBOR": (1,), "SPLIT": (0,), "SPLIT_V": (2,),
-    "STRIDED_SLICE": (1, 2, 3), "TRANSPOSE": (1,),
-}  # fmt: skip
 
 
-def verify(model: Model, plan: Plan) -> None:
+def verify(draft: Draft) -> Draft:
     """Raise one error that lists every problem."""
-    decided = {(d.subgraph, d.op.position): d for d in plan.decisions}
+    model, plan, target = draft.output, draft.plan, draft.plan.target
+    decided = {decision.op.identity: decision for decision in plan.decisions}
     problems: defaultdict[str, list[Op]] = defaultdict(list)
-    for index, graph in enumerate(model.subgraphs):
-        for op in graph.ops:
-            decision = None if op.position is None else decided.get((index, op.position))
-            if decision and decision.form:
-                for problem in _kernel_problems(op, model, plan.target):
-                    problems[f"{problem}, which is a fault in tflite-quantizer"].append(op)
-            if plan.target is not CPU and (blocker := _blocker(op, plan.target, decision)):
-                problems[blocker].append(op)
+    for op in model.ops():
+        decision = decided.get(op.identity)
+        if decision and decision.form and op.position is not None:
+            for problem in _kernel_problems(op, model, target):
+                problems[f"{problem}, which is a fault in tflite-quantizer"].append(op)
+        if blocker := _blocker(op, target, decision):
+            problems[blocker].append(op)
     for ops in _disagreeing_variables(model):
         problems["they give one variable different formats"] += ops
     if problems:
         lines = [f"  {_named(ops)}: {problem}" for problem, ops in problems.items()]
-        raise TargetError(
-            "\n".join([f"the model would not be right on {plan.target.name}:", *lines])
-        )
+        raise TargetError("\n".join([f"the model would not be right on {target.name}:", *lines]))
+    if not any(decision.form for decision in plan.decisions):
+        reasons = by_reason(plan.decisions) or ["  the model has no op with constant float weights"]
+        idle = [f"  {warning}" for warning in plan.warnings] if plan.decisions else []
+        raise NothingToDoError("\n".join(["nothing would be quantized:", *reasons, *idle]))
+    custom = {op.custom_code for op in model.ops() if op.custom_code}
+    if custom and target.support("CUSTOM").needs_registering:
+        names = ", ".join(sorted(map(text.quoted, custom)))
+        return draft.warned(f"the application must register the custom ops {names}")
+    return draft
 
 
 def _named(ops: list[Op]) -> str:
@@ -74,38 +64,43 @@ def _named(ops: list[Op]) -> str:
 
 
 def _blocker(op: Op, target: Target, decision: Decision | None) -> str | None:
-    if not target.has_op(op.kind) or (target.is_micro and op.label.startswith("Flex")):
-        return f"{target.name} lacks this op"
-    left = decision.note if decision and not decision.form else ""
-    if target.is_micro:
-        return _micro_blocker(op, left)
-    tensors = (*op.operands, *op.outputs)
-    at_edge = op.kind in ("QUANTIZE", "DEQUANTIZE")  # The float ops beyond are listed themselves.
-    if not at_edge and any(re.match("B?FLOAT|COMPLEX", tensor.type) for tensor in tensors):
-        return f"it would run in float ({left or 'no static rule covers it'})"
-    shape = op.operand(SHAPE_OPERANDS[op.kind]) if op.kind in SHAPE_OPERANDS else None
-    if (shape and shape.data is None) or any(-1 in tensor.signature for tensor in tensors):
-        return "its shapes are chosen at run time; export the model with fixed shapes"
+    """Why the target cannot run the op as it now is."""
+    row, name = row_of(op), target.name
+    support = target.support("FLEX" if op.label.startswith("Flex") else op.kind)
+    left = decision if decision and not decision.form else None
+    if not support.modes:
+        return f"{name} lacks this op"
+    if "float" not in support.modes and any(map(_is_float, (*op.operands, *op.outputs))):
+        return f"it would run in float ({(left and left.note) or 'no static rule covers it'})"
+    if left and left.reason is Reason.NO_KERNEL and "float" not in target.fallback.with_weights:
+        return f"{left.note}; use a static recipe"
+    if target.fixed_shapes:
+        shape = None if row.shape_operand is None else op.operand(row.shape_operand)
+        if (shape and shape.data is None) or any(
+            -1 in t.signature for t in (*op.operands, *op.outputs)
+        ):
+            return "its shapes are chosen at run time; export the model with fixed shapes"
+    for index in support.constant_operands:
+        if op.required(index).data is None:
+            return f"{name} needs its sizes and axes as constants; export it with fixed shapes"
+    for key, types in support.operand_types.items():
+        if op.required(int(key)).type not in types:
+            return f"{name} takes only {', '.join(types).lower()} as its operand {key}"
+    if (
+        op.kind == "DEQUANTIZE"
+        and _scale_count(op.operands[0]) > 1
+        and "8c" not in target.weight_only
+    ):
+        return f"{name} dequantizes only tensors with one scale"
+    if "dynamic" not in support.modes and row.weights and not row.weights.is_table:
+        weights = op.operand(row.weights.operands[0])
+        if weights and weights.quantization and op.outputs[0].type == "FLOAT32":
+            return f"{name} has no kernel for integer weights on float values; use a static recipe"
     return None
 
 
-def _micro_blocker(op: Op, left: str) -> str | None:
-    """Micro runs float ops too, but few of the forms between float and fully integer."""
-    if left.startswith(NO_KERNEL):
-        return f"{left}; use a static recipe"
-    if any(op.required(index).data is None for index in MICRO_CONSTANTS.get(op.kind, ())):
-        return "micro needs its sizes and axes as constants; export the model with fixed shapes"
-    if op.kind in ("GATHER", "GATHER_ND") and op.required(1).type != "INT32":
-        return "micro takes only int32 indices"
-    if op.kind == "DEQUANTIZE":
-        (stored,) = op.operands
-        if stored.type not in ("INT8", "UINT8", "INT16") or _scale_count(stored) != 1:
-            return "micro dequantizes only 8- and 16-bit integers with one scale"
-    layout = row_of(op).weights
-    weights = op.operand(layout.operands[0]) if layout and not layout.is_table else None
-    if weights and weights.quantization and op.outputs[0].type == "FLOAT32":
-        return "micro has no kernel for integer weights on float values; use a static recipe"
-    return None
+def _is_float(tensor: Tensor) -> bool:
+    return tensor.type.startswith(("FLOAT", "BFLOAT", "COMPLEX"))
 
 
 def _scale_count(tensor: Tensor) -> int:
@@ -118,17 +113,12 @@ def _kernel_problems(op: Op, model: Model, target: Target) -> Iterator[str]:
     weights = op.operand(row.weights.operands[0]) if row.weights else None
     activations = [t for t in (*op.operands, *op.outputs) if t.data is None and Format.of(t)]
     kernel = f"a{16 if activations[0].type == 'INT16' else 8}" if activations else "dynamic"
-    if (
-        weights
-        and weights.quantization
-        and weights.data is not None
-        and op.kind not in RECURRENT_OPS
-    ):
+    if weights and weights.quantization and weights.data is not None and row.use != "recurrent":
         grouping = (
             "b" if weights.quantization.blocks else "t" if _scale_count(weights) == 1 else "c"
         )
         # A lone channel has one scale either way.
-        accepted = " ".join(target.weight_kernels(row, kernel)).replace("c", "ct").split()
+        accepted = " ".join(target.weight_kernels(op.kind, kernel)).replace("c", "ct").split()
         bits = weights.type.removeprefix("INT")
         if bits != "16" and not any(k[0] == bits and grouping in k[1:] for k in accepted):
             yield f"no {kernel} kernel takes its weights"
@@ -146,19 +136,19 @@ def _scale_problems(op: Op, model: Model) -> Iterator[str]:
     )
     if any(not 0 < f.scale < math.inf or (f.bits == 16 and f.zero_point) for f in inputs + outputs):
         yield "a scale or zero point is out of range"
-    if op.kind in CALLERS:
-        for channel in boundaries.channels(op, model):
-            tensors = [tensor for _, tensor in channel.ports] + channel.tensors
+    if row.calls:
+        for crossing in boundaries.crossings(op, model):
+            tensors = [tensor for _, tensor in crossing.ports] + crossing.tensors
             if len({(tensor.type, Format.of(tensor)) for tensor in tensors}) > 1:
                 yield "it disagrees with its subgraph about a format"
     elif any(tensor.type == "FLOAT32" for tensor in (*op.operands, *op.outputs)):
         yield "it mixes float and integer values"
-    elif (row.scale == "same" or op.kind in COMPARISONS) and len(set(inputs + outputs)) > 1:
+    elif (row.scale == "same" or row.compares) and len(set(inputs + outputs)) > 1:
         yield "its tensors need one format"
     elif isinstance(row.scale, Fixed) and outputs != [fixed_format(row.scale, outputs[0].bits)]:
         yield "its output needs the kernel's fixed format"
     elif row.floor and len(inputs) == sum(t.quantization is not None for t in op.operands):
-        gain = input_step(op.kind, [f.scale for f in inputs]) / outputs[0].scale
+        gain = row.input_step([f.scale for f in inputs]) / outputs[0].scale
         if gain >= GAIN_LIMITS[row.floor]:
             yield "its output scale is too small for its inputs'"
 

@@ -2,40 +2,39 @@
 
 from collections import defaultdict
 from collections.abc import Container, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.formats import Port
 from tflite_quantizer.planning.plan import Decision
+from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
-
-VARIABLE_OPS = ("ASSIGN_VARIABLE", "READ_VARIABLE")
 
 
 @dataclass(frozen=True)
-class Channel:
-    """Ports and tensors that must all have one format."""
+class Crossing:
+    """One value's way into or out of a subgraph. All its ports and tensors need one format."""
 
     ports: list[tuple[Port, Tensor]]
     tensors: list[Tensor]
 
 
-def channels(op: Op, model: Model) -> list[Channel]:
-    """What a calling op ties together."""
+def crossings(op: Op, model: Model) -> list[Crossing]:
+    """For each operand and result of an op that calls subgraphs."""
     callees = [model.subgraphs[index] for index in op.callees]
     first = int(op.kind == "IF")  # Its first operand is the condition.
     returning = callees[1:] if op.kind == "WHILE" else callees
     into = [
-        Channel([((op, first + i), tensor)], [callee.inputs[i] for callee in callees])
+        Crossing([((op, first + i), tensor)], [callee.inputs[i] for callee in callees])
         for i, tensor in enumerate(op.operands[first:])
     ]
     out = [
-        Channel([((callee, i), callee.outputs[i]) for callee in returning], [tensor])
+        Crossing([((callee, i), callee.outputs[i]) for callee in returning], [tensor])
         for i, tensor in enumerate(op.outputs)
     ]
     if op.kind == "WHILE":
         pairs = zip(into, out, strict=True)
-        into, out = [Channel(a.ports + b.ports, a.tensors + b.tensors) for a, b in pairs], []
+        into, out = [Crossing(a.ports + b.ports, a.tensors + b.tensors) for a, b in pairs], []
     return into + out
 
 
@@ -46,7 +45,7 @@ def variables(model: Model) -> dict[Op, Hashable]:
         for op in model.ops()
         if op.kind == "VAR_HANDLE"
     }
-    return {op: names.get(op.operands[0]) for op in model.ops() if op.kind in VARIABLE_OPS}
+    return {op: names.get(op.operands[0]) for op in model.ops() if row_of(op).uses_variable}
 
 
 def agree(model: Model, decisions: Sequence[Decision]) -> list[Decision]:
@@ -66,8 +65,7 @@ def agree(model: Model, decisions: Sequence[Decision]) -> list[Decision]:
     demoted: set[Op | None] = set()
     while mixed := [ops for ops in users.values() if len(set(map(kernels.get, ops))) > 1]:
         demoted.update(op for ops in mixed for op in ops if kernels.pop(op, None))
-    note = "another op that uses its variable or subgraph takes another type"
-    return [replace(d, form=None, note=note) if d.op in demoted else d for d in decisions]
+    return [d.becomes(None, Reason.SHARED_STATE) if d.op in demoted else d for d in decisions]
 
 
 def drop_islands(
@@ -75,11 +73,11 @@ def drop_islands(
 ) -> list[Decision]:
     """Ops that only move values between float ops would gain nothing but two conversions.
     Those among `free` stay float."""
-    static = {d.op: d for d in decisions if d.form and d.form.activations}
+    static = {d.op: d for d in decisions if d.is_static}
     moving = {
         op
         for op, d in static.items()
-        if row_of(op).scale in ("same", "none") and not d.weights and op.kind not in VARIABLE_OPS
+        if row_of(op).scale in ("same", "none") and not d.weights and not row_of(op).uses_variable
     }
     floating = {d.op for d in decisions} - static.keys()
     touching: defaultdict[Tensor, list[Op]] = defaultdict(list)
@@ -89,13 +87,12 @@ def drop_islands(
                 touching[tensor].append(op)
     dropped: set[Op] = set()
     while moving:
-        island, shore = [moving.pop()], set()
+        island, neighbours = [moving.pop()], set()
         for op in island:
             near = {other for t in (*op.operands, *op.outputs) for other in touching.get(t, ())}
-            shore |= near
+            neighbours |= near
             island += near & moving
             moving -= near
-        if shore.difference(island) <= floating and not shore.isdisjoint(floating):
+        if neighbours.difference(island) <= floating and not neighbours.isdisjoint(floating):
             dropped.update(op for op in island if op in free)
-    note = "it only moves values between float ops"
-    return [replace(d, form=None, note=note) if d.op in dropped else d for d in decisions]
+    return [d.becomes(None, Reason.ONLY_MOVES) if d.op in dropped else d for d in decisions]

@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL, Observed
 from tflite_quantizer.algorithms.activations.ranges import Range, choose_range
-from tflite_quantizer.ops.constants import Constant
-from tflite_quantizer.ops.table import COMPARISONS, row_of
+from tflite_quantizer.ops.constants import find_constants
+from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.recipe.rule import Activations
 from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 
@@ -21,29 +22,27 @@ INT16_HEADROOM = 1.5  # For samples beyond the calibration data, at half a bit o
 # Comparisons work to 1/256 in real units, and only with scales under 1.
 COMPARABLE_WIDTHS = (0.75, 240.0)
 
-_MIXING = ("AVERAGE_POOL_2D", "RESIZE_BILINEAR", "NEG")  # "Same" ops that do not copy values.
-_LARGEST = ("MAX_POOL_2D", "REDUCE_MAX", "MAXIMUM")
-_EXPONENTIAL = ("SOFTMAX", "LOG_SOFTMAX", "EXP", "ARG_MAX")
-
 
 class Bounds:
-    def __init__(
-        self,
-        model: Model,
-        constants: Sequence[Mapping[Tensor, Constant]],
-        seen: Mapping[Tensor, Observed],
-    ) -> None:
-        self.seen = seen
-        self.constants = {tensor: c for known in constants for tensor, c in known.items()}
+    """`seen` holds the statistics of the model's activations, if there are any."""
+
+    def __init__(self, model: Model, seen: Mapping[Tensor, Observed]) -> None:
+        self.model, self.seen, self.constants = model, seen, find_constants(model)
         self._extents: dict[Tensor, Range | None] = {}
         self._ranges: dict[tuple[Tensor, Activations], Range | None] = {}
         self._needed: dict[Tensor, Range] = {}
-        for graph in model.subgraphs:
+        self._is_walked = False
+
+    def needed(self, tensor: Tensor) -> Range:
+        """Values beyond these bounds change no output. The first call walks the model backwards."""
+        unwalked, self._is_walked = () if self._is_walked else self.model.subgraphs, True
+        for graph in unwalked:
             self._needed |= dict.fromkeys(graph.outputs, EVERYTHING)
             for op in reversed(graph.ops):
-                for index, tensor in enumerate(op.inputs):
-                    if tensor is not None and tensor.type == "FLOAT32":
-                        self._need(tensor, self._needed_by(op, index))
+                for index, operand in enumerate(op.inputs):
+                    if operand is not None and operand.type == "FLOAT32":
+                        self._need(operand, self._needed_by(op, index))
+        return self._needed.get(tensor, EVERYTHING)
 
     def extent(self, tensor: Tensor) -> Range | None:
         """The lowest and the highest value, or None if calibration never saw the tensor."""
@@ -54,9 +53,10 @@ class Bounds:
         return self._extents[tensor]
 
     def useful(self, tensor: Tensor) -> Range | None:
+        """The part of the tensor's extent that is needed."""
         if (extent := self.extent(tensor)) is None:
             return None
-        low, high = self._needed.get(tensor, EVERYTHING)
+        low, high = self.needed(tensor)
         return min(max(extent[0], low), high), max(min(extent[1], high), low)
 
     def range(self, tensor: Tensor, activations: Activations) -> Range | None:
@@ -71,7 +71,7 @@ class Bounds:
             return useful
         low, high = choose_range(seen, activations.method, activations.bits, useful)
         if activations.bits == 16:
-            limits = self._needed.get(tensor, EVERYTHING)
+            limits = self.needed(tensor)
             low, high = max(low * INT16_HEADROOM, limits[0]), min(high * INT16_HEADROOM, limits[1])
         return min(low, useful[0]) if self.is_masked(tensor) else low, high
 
@@ -79,27 +79,27 @@ class Bounds:
         extent, useful = self.extent(tensor), self.useful(tensor)
         return bool(extent and useful and extent[0] <= MASK_LEVEL < useful[0])
 
-    def obstacle(self, op: Op, data: Sequence[Tensor]) -> str | None:
+    def obstacle(self, op: Op, data: Sequence[Tensor]) -> Reason | None:
         """Why the values of these float operands and results rule out an integer kernel."""
         if reason := next(filter(None, map(self.range_obstacle, data)), None):
             return reason
         if op.kind == "DIV" and op.inputs[1] not in self.constants:
             if (divisor := self.extent(op.operands[1])) and divisor[0] < 0:
-                return "its divisor could round to zero"
-        elif op.kind in COMPARISONS:
+                return Reason.ZERO_DIVISOR
+        elif row_of(op).compares:
             ends = [0.0, *(end for tensor in data for end in self.extent(tensor) or ())]
             if not COMPARABLE_WIDTHS[0] < max(ends) - min(ends) < COMPARABLE_WIDTHS[1]:
-                return "the integer kernel cannot compare values of this size"
+                return Reason.INCOMPARABLE
         elif op.kind == "CAST" and max(map(abs, self.extent(op.outputs[0]) or (0,))) > 127:
-            return "its values do not fit int8"
+            return Reason.BEYOND_INT8
         return None
 
-    def range_obstacle(self, tensor: Tensor) -> str | None:
+    def range_obstacle(self, tensor: Tensor) -> Reason | None:
         if (useful := self.useful(tensor)) is None:
-            return "calibration never reached it"
+            return Reason.UNREACHED
         low, high = useful
         if not math.isfinite(low + high) or -low >= max(MIN_INFINITY, 1e4 * abs(high)):
-            return "its values include infinity"
+            return Reason.INFINITE
         return None
 
     def _need(self, tensor: Tensor, needed: Range) -> None:
@@ -109,21 +109,19 @@ class Bounds:
     def _needed_by(self, op: Op, index: int) -> Range:
         row, tensor = row_of(op), op.inputs[index]
         assert tensor is not None
-        if op.kind in _EXPONENTIAL:
+        if row.takes_masks:
             seen = self.seen.get(tensor)
             if seen is None or not seen.low <= MASK_LEVEL < seen.unmasked_low / 4 < math.inf:
                 return EVERYTHING
             return seen.unmasked_low - MASK_MARGIN / (op.options.get("beta") or 1), math.inf
-        if op.kind == "SHAPE":
-            return 0.0, 0.0
-        if row.saturates != EVERYTHING or not op.outputs or (row.weights and row.scale != "same"):
+        if row.saturates != EVERYTHING or not op.outputs:
             return row.saturates
         result = [self._needed.get(output, EVERYTHING) for output in op.outputs]
         low, high = min(r[0] for r in result), max(r[1] for r in result)
-        if op.kind in _LARGEST and (seen := self.seen.get(op.outputs[0])):
+        if row.copies == "largest" and (seen := self.seen.get(op.outputs[0])):
             masked = (extent := self.extent(tensor)) and extent[0] <= MASK_LEVEL
             return max(low, seen.low) if masked else low, high
-        if row.scale == "same" and op.kind not in _MIXING:
+        if row.copies:
             return low, high
         # Arithmetic is followed back only for masks: elsewhere it gains little.
         if op.kind in _BACKWARD and len(op.operands) == 2:

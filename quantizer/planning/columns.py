@@ -9,12 +9,9 @@ from numpy.typing import NDArray
 from tflite_quantizer.algorithms.activations.observer import Observed
 from tflite_quantizer.algorithms.grid import Floats
 from tflite_quantizer.algorithms.inputs import Inputs
-from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.ops.table import SAME_PADDING, row_of
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.utils.graph.ir import Op, Tensor
-
-CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV")
-_SAME_PADDING = 0
 
 Shape = tuple[int, ...]
 
@@ -25,18 +22,18 @@ def source_of(decision: Decision) -> Tensor | None:
     if not layout or layout.is_table or len(decision.weights) != 1:
         return None
     (weight,), source = decision.weights, op.required(layout.source)
-    if op.kind in CONVOLUTIONS:
+    if row_of(op).is_convolution:
         return source if len(source.shape) == len(weight.constant.shape) == 4 else None
     width = weight.constant.size // weight.channels
-    is_plain = op.kind in ("FULLY_CONNECTED", "BATCH_MATMUL") and not op.options.get("adj_x")
+    is_plain = layout.use in ("dense", "matmul") and not op.options.get("adj_x")
     return source if is_plain and source.shape[-1:] == (width,) else None
 
 
 def group_count(decision: Decision, source: Tensor) -> int:
-    """Into how many runs the rows fall that each see other input channels."""
-    if decision.op.kind == "CONV_2D":
+    """The groups of a grouped convolution, each of which reads its own input channels."""
+    if (use := row_of(decision.op).use) == "convolution":
         return source.shape[-1] // decision.weights[0].constant.shape[-1]
-    return source.shape[-1] if decision.op.kind == "DEPTHWISE_CONV_2D" else 1
+    return source.shape[-1] if use == "depthwise" else 1
 
 
 def _taps(op: Op, axis: int, size: int, kernel: int) -> NDArray[np.intp]:
@@ -47,8 +44,8 @@ def _taps(op: Op, axis: int, size: int, kernel: int) -> NDArray[np.intp]:
         op.options.get(f"dilation_{side}_factor", 1),
     )
     reach, offsets = (kernel - 1) * dilation + 1, np.arange(kernel) * dilation
-    is_same = op.options.get("padding", _SAME_PADDING) == _SAME_PADDING
-    if op.kind == "TRANSPOSE_CONV":
+    is_same = op.options.get("padding", SAME_PADDING) == SAME_PADDING
+    if row_of(op).use == "transposed":
         count = size * stride if is_same else (size - 1) * stride + reach
         stored = op.outputs[0].shape[axis:][:1]
         if is_same and stored and -(-stored[0] // stride) == size:  # It may end between strides.
@@ -70,7 +67,7 @@ def _both_taps(decision: Decision, image: Shape) -> list[NDArray[np.intp]]:
 
 def vectors(decision: Decision, source: Tensor, values: Floats, most: int, seed: int) -> Floats:
     """[groups, vectors, columns]: up to `most` of the vectors that the rows are multiplied by."""
-    if decision.op.kind not in CONVOLUTIONS:
+    if not row_of(decision.op).is_convolution:
         flat = values.reshape(-1, source.shape[-1])
         return flat[None, _some(len(flat), most, seed)]
     down, across = _both_taps(decision, values.shape)
@@ -97,7 +94,7 @@ def known_inputs(decision: Decision, observed: Mapping[Tensor, Observed]) -> Inp
     if not (source and seen and seen.channels and len(seen.channels.low) == source.shape[-1]):
         return None
     coverage = np.ones((1, 1))  # How often each tap lies on the image rather than on padding.
-    if decision.op.kind in CONVOLUTIONS:
+    if row_of(decision.op).is_convolution:
         down, across = ((taps >= 0).mean(axis=0) for taps in _both_taps(decision, source.shape))
         coverage = (
             np.outer(down, across).reshape(-1, 1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tflite_quantizer.ops.table import Fixed
+from tflite_quantizer.ops.row import Fixed
 from tflite_quantizer.utils.graph.ir import Op, Quantization, Subgraph, Tensor
 
 Port = tuple[Op | Subgraph, int]

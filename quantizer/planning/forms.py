@@ -13,61 +13,68 @@ from tflite_quantizer.algorithms.grid import (
     PER_CHANNEL,
     PER_TENSOR,
 )
-from tflite_quantizer.ops.table import LOWERED, NO_KERNELS, OPS, row_of
-from tflite_quantizer.planning.special_cases import STATIC_OBSTACLES
+from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.planning.kernel_faults import kernel_fault
+from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.planning.weights import Weight
-from tflite_quantizer.recipe.rule import BLOCK_SIZES, FLOAT16, WEIGHT_BITS, Form
-from tflite_quantizer.targets.profile import CPU, Target
+from tflite_quantizer.recipe.rule import BLOCK_SIZES, FLOAT16, WEIGHT_BITS, Form, Mode
+from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils.graph.ir import Op
 
-SAMPLED_ROWS = 256
-NO_KERNEL = "no kernel is right for"
-MIN_BLOCKWISE_ROWS = 4  # The builtin FULLY_CONNECTED kernel is wrong with fewer.
+MODES: dict[str, Mode] = {"dynamic": "dynamic", "weight_only": "weight_only"}
+SAMPLED_ROWS = 256  # Of a weight, to estimate the noise of a width within a few percent.
+MIN_BLOCKWISE_ROWS = 4  # The builtin kernel is wrong with fewer.
 
 
-def obstacle(op: Op, weights: Sequence[Weight], form: Form, target: Target) -> str | None:
+def obstacle(op: Op, weights: Sequence[Weight], form: Form, target: Target) -> Reason | None:
     """Why the kernels would reject `op` in this form or get it wrong. None if they are right."""
     if reason := _missing_kernel(op.kind, bool(weights), form, target):
         return reason
     if weights and op.outputs[0].type != "FLOAT32" and form.mode != "dynamic":
-        return "it does not work in float32"
-    if form.activations and op.kind in STATIC_OBSTACLES:
-        return STATIC_OBSTACLES[op.kind](op, weights, form, target)
+        return Reason.NOT_FLOAT32
+    if form.activations:
+        return kernel_fault(op, weights, form, target)
     layout = row_of(op).weights
     if form.mode != "dynamic" or layout is None:
         return None
     if op.kind == "GATHER" and (weights[0].axis or op.options.get("batch_dims")):
-        return "only rows of a table can be looked up"
+        return Reason.NOT_ROWS
     for weight in weights:
         shape = weight.constant.shape
         if size := form.block_size:
             if len(shape) != 2 or shape[1] % size:
-                return f"blocks of {size} do not divide its rows"
+                return Reason.UNEVEN_BLOCKS
             if not layout.is_table and shape[0] < MIN_BLOCKWISE_ROWS:
-                return f"blocks need at least {MIN_BLOCKWISE_ROWS} output channels"
+                return Reason.FEW_ROWS
         if layout.is_table and weight.constant.size // weight.channels * form.bits % 8:
-            return f"its rows would not fill whole bytes at {form.bits} bits"
+            return Reason.PARTIAL_BYTES
     return None
 
 
 @cache
-def _missing_kernel(kind: str, has_weights: bool, form: Form, target: Target) -> str | None:
-    row, where = OPS.get(kind, NO_KERNELS), "" if target is CPU else f" on {target.name}"
+def _missing_kernel(kind: str, has_weights: bool, form: Form, target: Target) -> Reason | None:
     if form.mode == "weight_only":
-        if target.integer_only or (target.is_micro and form.weight_format != "8t"):
-            return f"{NO_KERNEL} {form.describe()}{where}"
-        return "DEQUANTIZE cannot read blocks" if form.block_size else None
+        if form.weight_format in target.weight_only:
+            return None
+        lacks_only_blocks = form.block_size and f"{form.bits}c" in target.weight_only
+        return Reason.DEQUANTIZED_BLOCKS if lacks_only_blocks else Reason.NO_KERNEL
     if form.activations:
         if not form.activations.signed:
-            return "only the model's inputs and outputs can be uint8"
-        is_lowered = kind in LOWERED and target is not CPU
-        if not (target.has_width(row, form.activations.bits) or is_lowered):
-            return f"it has no {form.activations.type.lower()} kernel{where}"
+            return Reason.UINT8_INSIDE
+        if not (target.has_width(kind, form.activations.bits) or target.support(kind).lowered):
+            return Reason.NO_WIDTH
     if has_weights and not form.symmetric:
-        return "integer kernels need symmetric weights"
-    if has_weights and form.weight_format not in target.weight_kernels(row, form.kernel):
-        return f"{NO_KERNEL} {form.describe()}{where}"
+        return Reason.ASYMMETRIC
+    if has_weights and form.weight_format not in target.weight_kernels(kind, form.kernel):
+        return Reason.NO_KERNEL
     return None
+
+
+def facts(form: Form, target: Target) -> dict[str, object]:
+    """What the text of an obstacle to `form` may mention."""
+    named = {"form": form.describe(), "target": target.name}
+    width = form.activations and form.activations.type.lower()
+    return {**named, "type": width, "bits": form.bits, "block": form.block_size}
 
 
 def without_activations(form: Form) -> Form:
@@ -75,7 +82,7 @@ def without_activations(form: Form) -> Form:
 
 
 def _weight_variants(form: Form) -> Iterator[Form]:
-    """None has fewer bits."""
+    """`form` with other weight formats, nearest first. None of them has fewer bits."""
     widths = [bits for bits in WEIGHT_BITS if bits >= form.bits]
     if form.block_size and not form.activations:
         for bits in widths:
@@ -94,48 +101,47 @@ def _alternatives(form: Form, has_weights: bool, target: Target) -> Iterator[For
     if form.activations:
         form = replace(form, activations=replace(form.activations, signed=True))
     yield from _weight_variants(form)
-    if form.activations and (target.integer_only or (target.is_micro and has_weights)):
-        narrow = replace(form.activations, bits=8, symmetric=False)
-        yield from _weight_variants(replace(form, activations=narrow))
-    if has_weights and target is CPU:
-        yield from _weight_variants(replace(form, mode="dynamic", activations=None))
-        yield from _weight_variants(replace(form, mode="weight_only", activations=None))
+    for mode in target.fallback.with_weights if has_weights else target.fallback.without_weights:
+        if mode == "a8" and form.activations:
+            narrow = replace(form.activations, bits=8, symmetric=False)
+            yield from _weight_variants(replace(form, activations=narrow))
+        elif mode in MODES:
+            yield from _weight_variants(replace(form, mode=MODES[mode], activations=None))
 
 
 def nearest_form(
     op: Op, weights: Sequence[Weight], form: Form, target: Target
-) -> tuple[Form | None, str]:
+) -> tuple[Form | None, Reason | None]:
     """`form` or else the nearest that is right for `op`, if any, and the reason for a change."""
     reason = obstacle(op, weights, form, target)
     if reason is None:
-        return form, ""
+        return form, None
     others = () if form.is_float16 else _alternatives(form, bool(weights), target)
     return next((f for f in others if not obstacle(op, weights, f, target)), None), reason
 
 
 def preferred_form(
     op: Op, weights: Sequence[Weight], form: Form, target: Target
-) -> tuple[Form, str]:
+) -> tuple[Form, Reason | None]:
     """The form that serves the intent of a wildcard rule better, and why, or else `form`."""
     layout = row_of(op).weights
     if layout is None or not weights or form.is_float16:
-        return form, ""
-    if layout.is_fragile and form.activations and form.bits < 8:
-        return replace(form, bits=8), "depthwise weights are few and fragile"
-    if layout.is_fragile and not form.activations and target is CPU:
-        slow = ", and the dynamic kernel is slow" if form.mode == "dynamic" else ""
+        return form, None
+    if layout.use == "depthwise" and form.activations and form.bits < 8:
+        return replace(form, bits=8), Reason.DEPTHWISE
+    if layout.use == "depthwise" and not form.activations and target.has_float16:
+        is_dynamic = form.mode == "dynamic"
         if registry.find(form.algorithm).keeps_values:
-            return replace(form, mode="weight_only"), "the dynamic kernel is slow" if slow else ""
-        return FLOAT16, f"depthwise weights are few and fragile{slow}"
+            return replace(form, mode="weight_only"), Reason.SLOW_DYNAMIC if is_dynamic else None
+        return FLOAT16, Reason.SLOW_DEPTHWISE if is_dynamic else Reason.DEPTHWISE
     looked_up = without_activations(form)
     if layout.is_table and form.activations and not obstacle(op, weights, looked_up, target):
-        return looked_up, "a static lookup would have one scale for the whole table"
+        return looked_up, Reason.STATIC_TABLE
     if form.block_size and not obstacle(op, weights, form, target):
         scale = np.abs(weights[0].constant.sample(8)).max() / form.spec.highest
         if 0 < scale < MIN_BLOCK_SCALE or scale > MAX_BLOCK_SCALE:
-            reason = "float16 block scales cannot reach the size of its weights"
-            return replace(form, bits=8, block=PER_CHANNEL), reason
-    return form, ""
+            return replace(form, bits=8, block=PER_CHANNEL), Reason.BEYOND_BLOCK_SCALES
+    return form, None
 
 
 def adapted_form(op: Op, weights: Sequence[Weight], form: Form, target: Target) -> Form:
@@ -154,27 +160,29 @@ def adapted_form(op: Op, weights: Sequence[Weight], form: Form, target: Target) 
         ):
             return candidate
     return (
-        FLOAT16 if target is CPU and not form.activations else replace(form, bits=WEIGHT_BITS[-1])
+        FLOAT16
+        if target.has_float16 and not form.activations
+        else replace(form, bits=WEIGHT_BITS[-1])
     )
 
 
 def with_full_range(op: Op, form: Form) -> Form:
-    """Dynamic FULLY_CONNECTED gets -8 wrong, and a table may be tied to one. Kernels on ARM
-    assume that -128 never occurs."""
+    """Allow the most negative code where it is safe. Dynamic matrix products get -8 wrong, and a
+    table may share its weights with one. Kernels on ARM assume that -128 never occurs."""
     if form.is_float16 or not registry.find(form.algorithm).full_range:
         return form
     is_safe = form.mode == "weight_only" or (
-        form.bits == 4 and (form.activations or "CONV" in op.kind)
+        form.bits == 4 and (form.activations or row_of(op).is_convolution)
     )
     return replace(form, full_range=bool(is_safe))
 
 
-def float16_loss(weights: Sequence[Weight]) -> str | None:
+def float16_loss(weights: Sequence[Weight]) -> Reason | None:
     """Why these weights must not become float16, if so."""
     for weight in weights:
         peak = weight.peak()
         if weight.constant.origin.type != "FLOAT32":
-            return "its weights have 16 bits already"
+            return Reason.HALF_ALREADY
         if peak > float16.MAX or 0 < peak < float16.MIN_NORMAL:
-            return "its weights are beyond the range of float16"
+            return Reason.BEYOND_FLOAT16
     return None

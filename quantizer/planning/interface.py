@@ -26,7 +26,7 @@ def integer_interface(
 ) -> tuple[dict[Edge, Activations], set[int]]:
     """The inputs and outputs that become integers, and the rules that had a say.
 
-    `io` comes first, then a rule that names INPUT or OUTPUT, then the target's habit.
+    `io` comes first, then a rule that names INPUT or OUTPUT, then the target's default.
     """
     static = [(d.op, d.form.activations) for d in decisions if d.form and d.form.activations]
     if io and IO_TYPES[io := spelt(io, IO_TYPES, "io type")] and not static:
@@ -41,7 +41,7 @@ def integer_interface(
             matches = matcher.matches(side, scope_of(tensors))
             named = next((m for m in matches if matcher.rules[m].operation != ANY_OP), None)
             for position, tensor in enumerate(tensors):
-                given = near.get(tensor, usual) if target.integer_io else None
+                given = near.get(tensor, usual) if target.io == "integer" else None
                 if io:
                     given = IO_TYPES[io]
                 elif named is not None:
@@ -58,6 +58,6 @@ def check_interface(interface: Iterable[Tensor | Port], bounds: Bounds) -> None:
         tensor = place if isinstance(place, Tensor) else place[0].outputs[place[1]]
         if reason := bounds.range_obstacle(tensor):
             raise DataError(
-                f"{quoted(tensor.name)} cannot become an integer input or output: {reason}. "
+                f"{quoted(tensor.name)} cannot become an integer input or output: {reason.value}. "
                 "Calibrate every signature, or use --io float32"
             )

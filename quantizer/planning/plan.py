@@ -1,20 +1,20 @@
 """The plan: for each op, the rule that won, what the op becomes, and why."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tflite_quantizer.algorithms import registry
-from tflite_quantizer.algorithms.activations.observer import Observed
 from tflite_quantizer.algorithms.registry import Algorithm
 from tflite_quantizer.ops.constants import Constant
-from tflite_quantizer.planning.fitted import Fitted
-from tflite_quantizer.planning.formats import Formats
+from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.planning.weights import Weight
 from tflite_quantizer.recipe.rule import Activations, Form, Rule
 from tflite_quantizer.targets.profile import Target
-from tflite_quantizer.utils import text
-from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Op
+
+if TYPE_CHECKING:
+    from tflite_quantizer.execution.verdict import Check
 
 Edge = tuple[int, str, int]
 """An input or output of the model: the subgraph, "INPUT" or "OUTPUT", and the position."""
@@ -28,8 +28,19 @@ class Decision:
     form: Form | None  # None: the op stays as it is.
     weights: tuple[Weight, ...] = ()
     bias: Constant | None = None
-    note: str = ""  # Why the op stays, or does not get the form of its rule.
+    reason: Reason | None = None  # Why the op stays, or does not get the form of its rule.
+    note: str = ""  # The reason in words.
     scope: str = ""  # In the source model.
+
+    def becomes(self, form: Form | None, reason: Reason | None, /, **facts: object) -> "Decision":
+        """`facts` fill the blanks in the reason's text."""
+        note = reason.value.format(**facts) if reason else ""
+        return replace(self, form=form, reason=reason, note=note)
+
+    @property
+    def is_int8(self) -> bool:
+        """Of its activations."""
+        return bool(self.form and self.form.kernel == "a8")
 
     @property
     def algorithm(self) -> Algorithm | None:
@@ -43,8 +54,9 @@ class Decision:
         return bool(self.form and self.form.activations)
 
     @property
-    def prepares(self) -> str | None:
-        return self.algorithm.prepares if self.algorithm else None
+    def steps(self) -> tuple[str | None, ...]:
+        """What its algorithm needs done first: "scaling", "rotation" or a "hessian"."""
+        return (algorithm.prepares, algorithm.uses) if (algorithm := self.algorithm) else ()
 
     def describe(self) -> str:
         return self.form.describe(bool(self.weights)) if self.form else "unchanged"
@@ -62,43 +74,45 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class Check:
-    """How the worst output of a quantized model did on some of the calibration samples."""
+class Report:
+    """What a run has to tell beside its decisions. No pass reads it."""
 
-    samples: int
-    output: str
-    sqnr_db: float
-    agreement: float | None
-    is_ruined: bool
-
-    def describe(self) -> str:
-        agreement = "" if self.agreement is None else f", {self.agreement:.0%} top-1 agreement"
-        samples = text.count(self.samples, "calibration sample")
-        return f"{text.quoted(self.output)} has {self.sqnr_db:.1f} dB{agreement} on {samples}"
+    warnings: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()  # For the summary.
+    check: "Check | None" = None
 
 
 @dataclass(frozen=True)
 class Plan:
     """Decisions for the ops that have weights or that a rule applies to, in running order."""
 
-    model: Model
+    model: Model  # In float, with the rewrites so far.
     target: Target
     rules: tuple[Rule, ...]
     decisions: tuple[Decision, ...]
     interface: Mapping[Edge, Activations]  # The inputs and outputs that become integers.
-    formats: Formats | None = None  # Of the activations, under a static recipe.
-    observed: Mapping[Tensor, Observed] = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
-    fitted: Mapping[Hashable, Fitted] = field(default_factory=dict)  # By `Weight.key`.
-    corrects_biases: bool = False
-    remarks: tuple[str, ...] = ()  # For the summary.
-    check: Check | None = None
+    report: Report = field(default_factory=Report)
 
-    def warned(self, warning: str) -> "Plan":
-        return replace(self, warnings=(*self.warnings, warning))
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.report.warnings
+
+    @property
+    def check(self) -> "Check | None":
+        return self.report.check
+
+    @property
+    def is_static(self) -> bool:
+        return any(decision.is_static for decision in self.decisions)
+
+    def reported(self, **changes: Any) -> "Plan":
+        return replace(self, report=replace(self.report, **changes))
+
+    def warned(self, *warnings: str) -> "Plan":
+        return self.reported(warnings=(*self.warnings, *warnings))
 
     def remarked(self, remark: str) -> "Plan":
-        return replace(self, remarks=(*self.remarks, remark))
+        return self.reported(remarks=(*self.report.remarks, remark))
 
     def to_json(self) -> list[dict[str, Any]]:
         return [decision.to_json() for decision in self.decisions]

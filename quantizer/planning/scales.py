@@ -12,14 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tflite_quantizer.algorithms.grid import MIN_SCALE
-from tflite_quantizer.ops.table import (
-    CALLERS,
-    COMPARISONS,
-    RECURRENT_OPS,
-    Fixed,
-    input_step,
-    row_of,
-)
+from tflite_quantizer.ops.row import Fixed
+from tflite_quantizer.ops.table import RELU6, RELU_N1_TO_1, fused_activation, row_of
 from tflite_quantizer.planning import boundaries
 from tflite_quantizer.planning.bounds import INT16_HEADROOM, Bounds
 from tflite_quantizer.planning.formats import Format, Formats, Port, fixed_format, is_conversion
@@ -27,17 +21,18 @@ from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.recipe.rule import Activations
 from tflite_quantizer.utils.errors import ModelError
 from tflite_quantizer.utils.graph.ir import Model, Op, Subgraph, Tensor
+from tflite_quantizer.utils.grouping import SetMember
 
 MIN_WIDTH = 1e-7  # Of a range, so that a tensor that was always zero still has a scale.
 MAX_COARSENING = 4.0  # What sharing a scale may cost other readers before a conversion is better.
 MAX_GAIN = 64.0  # From input steps to output steps. Beyond 128 or so, kernels overflow or abort.
 MAX_SQUARE_GAIN = 2.0**11
 MAX_MUL_GAIN = 0.5  # The builtin int8 kernel wraps where a product passes 16 bits.
-CLAMPS = {2: 1.0, 3: 6.0}  # The bounds of fused activations, which must fit int32 as codes.
+CLAMPS = {RELU_N1_TO_1: 1.0, RELU6: 6.0}  # A fused activation's bound must fit int32 as a code.
 
 
 @dataclass(eq=False)
-class _Group:
+class _Group(SetMember):
     bits: int
     low: float = 0.0
     high: float = 0.0
@@ -45,15 +40,6 @@ class _Group:
     fixed: Format | None = None
     is_computed_on: bool = False  # Read by an op that does more than move values.
     floor: float = 0.0
-    parent: "_Group | None" = None
-
-    @property
-    def root(self) -> "_Group":
-        root = self
-        while root.parent:
-            root.parent = root.parent.parent or root.parent
-            root = root.parent
-        return root
 
     @property
     def width(self) -> float:
@@ -99,17 +85,15 @@ def data_ports(decision: Decision) -> list[tuple[int, Tensor]]:
 
 
 def solve(
-    model: Model,
     decisions: Sequence[Decision],
     bounds: Bounds,
     interface: Mapping[Tensor | Port, Activations],
-    tie: Sequence[Sequence[str]] = (),
+    links: Iterable[Sequence[Tensor | Port]],
 ) -> Formats:
     """`interface` lists the model's inputs (tensors) and outputs (ports) that are integers."""
-    from tflite_quantizer.planning.links import find_links  # Data-free runs skip it.
-
+    model = bounds.model
     solver = _Solver(model, bounds)
-    static = [decision for decision in decisions if decision.form and decision.form.activations]
+    static = [decision for decision in decisions if decision.is_static]
     for decision in static:
         solver.add_op(decision)
     for place, activations in interface.items():
@@ -119,7 +103,7 @@ def solve(
             solver.read(place, place[0].outputs[place[1]], activations).is_computed_on = True
     for op in filter(is_conversion, model.ops()):
         solver.add_conversion(op)
-    solver.add_links(find_links(model, tie), interface)
+    solver.add_links(links, interface)
     solver.join_ports()
     solver.raise_floors(static)
 
@@ -160,36 +144,36 @@ class _Solver:
         op, row = decision.op, row_of(decision.op)
         assert decision.form and decision.form.activations
         activations = decision.form.activations
-        if op.kind in CALLERS:
-            for channel in boundaries.channels(op, self.model):
-                if channel.tensors[0].type != "FLOAT32":
+        if row.calls:
+            for crossing in boundaries.crossings(op, self.model):
+                if crossing.tensors[0].type != "FLOAT32":
                     continue
-                self.meeting.update(port for port, _ in channel.ports)
+                self.meeting.update(port for port, _ in crossing.ports)
                 _tie(
-                    [self.read(port, tensor, activations) for port, tensor in channel.ports]
-                    + [self.make(tensor, activations) for tensor in channel.tensors]
+                    [self.read(port, tensor, activations) for port, tensor in crossing.ports]
+                    + [self.make(tensor, activations) for tensor in crossing.tensors]
                 )
             return
         ports = data_ports(decision)
         inputs = [self.read((op, index), tensor, activations) for index, tensor in ports]
         outputs = [self.make(t, activations) for t in op.outputs if t.type == "FLOAT32"]
-        if row.scale == "same" or op.kind in COMPARISONS:
+        if row.scale == "same" or row.compares:
             if op in self.variable_of:
                 name = self.variable_of[op]
                 outputs.append(self.variables.setdefault(name, (inputs + outputs)[0]))
-            if len(inputs + outputs) > 2 or op in self.variable_of or op.kind in COMPARISONS:
+            if len(inputs + outputs) > 2 or op in self.variable_of or row.compares:
                 self.meeting.update((op, index) for index, _ in ports)
             _tie(inputs + outputs)
         else:
             for group in inputs:
                 group.is_computed_on = op.kind != "SHAPE"
-        self._add_peculiarities(decision, inputs, outputs)
+        self._add_kernel_rules(decision, inputs, outputs)
 
-    def _add_peculiarities(
+    def _add_kernel_rules(
         self, decision: Decision, inputs: list[_Group], outputs: list[_Group]
     ) -> None:
         op, row = decision.op, row_of(decision.op)
-        if outputs and (clamp := CLAMPS.get(op.options.get("fused_activation_function", 0))):
+        if outputs and (clamp := CLAMPS.get(fused_activation(op))):
             outputs[0].root.floor = clamp / 2**30
         if isinstance(row.scale, Fixed):
             outputs[0].fixed = fixed_format(row.scale, outputs[0].bits)
@@ -197,8 +181,8 @@ class _Solver:
             scale = np.float32(decision.weights[0].peak()) / np.float32(127)
             outputs[0].root.fixed = Format("INT8", float(max(scale, MIN_SCALE)))
         elif row.weights and not row.weights.is_table and not decision.weights and inputs[1:]:
-            inputs[1].symmetric = True  # It stands where weights would. XNNPACK insists.
-        elif op.kind in COMPARISONS:
+            inputs[1].symmetric = True  # XNNPACK needs a zero point of 0 in place of weights.
+        elif row.compares:
             inputs[0].root.fixed = inputs[0].root.format()  # Joining must not widen it.
         elif op.kind == "NEG":
             inputs[0].root.symmetric = True
@@ -257,7 +241,7 @@ class _Solver:
             settled = True
             for decision in static:
                 op = decision.op
-                if row_of(op).scale != "free" or op.kind in CALLERS:
+                if row_of(op).scale != "free" or row_of(op).calls:
                     continue
                 scales = [self.ports[op, i][1].root.format().scale for i, _ in data_ports(decision)]
                 output = self.made[op.outputs[0]].root
@@ -272,7 +256,7 @@ class _Solver:
 
 def least_output_scale(decision: Decision, scales: Sequence[float], bits: int) -> float:
     row = row_of(decision.op)
-    if decision.weights and decision.form and decision.op.kind not in RECURRENT_OPS:
+    if decision.weights and decision.form and row.use != "recurrent":
         return scales[0] * decision.weights[0].peak() / decision.form.spec.highest / MAX_GAIN
     if not (row.floor or (row.weights and not decision.weights)):
         return 0.0
@@ -281,4 +265,4 @@ def least_output_scale(decision: Decision, scales: Sequence[float], bits: int) -
         gain = 1  # The product of two int16 codes leaves no room for more.
     elif decision.op.kind == "MUL":
         gain = MAX_MUL_GAIN
-    return input_step(decision.op.kind, scales) / gain
+    return row.input_step(scales) / gain

@@ -1,4 +1,4 @@
-"""How clearly int8 would resolve an op's tensors, in dB, from calibration statistics alone.
+"""Predicts the SQNR that int8 would leave an op's tensors, from calibration statistics alone.
 
 A healthy tensor has 35 to 40. The signal is that of its typical values, so that a few outliers,
 which set the step, do not count as the whole of it.
@@ -11,22 +11,21 @@ import numpy as np
 
 from tflite_quantizer.algorithms.activations.ranges import Histogram
 from tflite_quantizer.ops.macs import macs
-from tflite_quantizer.ops.table import Fixed, row_of
+from tflite_quantizer.ops.row import Fixed
+from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.planning.scales import data_ports
+from tflite_quantizer.utils.decibels import decibels
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 
 BULK = 0.99  # The share of a tensor's values that are not its outliers.
 MIN_VALUES = 16  # Of each channel, for its variance to mean something.
 
-_RELATIVE = {"LOG": 0, "RSQRT": 0, "DIV": 1}  # Operands whose small values matter as much as any.
-# Uneven channels do these no harm, since `rewrites/balancing.py` can even them out around them.
-_LINEAR = ("ADD", "SUB", "RELU", "LEAKY_RELU", "PRELU", "MEAN", "SUM")
-
 
 def _decibels(signal: float, noise: float) -> float:
-    return 10 * math.log10(signal / noise) if signal > 0 and noise > 0 else math.inf
+    """A tensor without a signal has nothing to lose."""
+    return decibels(signal, noise) if signal > 0 and noise > 0 else math.inf
 
 
 class SqnrEstimator:
@@ -36,13 +35,17 @@ class SqnrEstimator:
         self.bounds, self.static, self.users = bounds, static, users
         self._known: dict[tuple[Tensor, bool], float] = {}
 
-    def of_light(self, decision: Decision) -> float:
-        """For an op without multiply-accumulates: that of its worst tensor."""
+    def of_elementwise(self, decision: Decision) -> float:
+        """For an op without multiply-accumulates: the SQNR of its worst tensor."""
         op, row, inputs = decision.op, row_of(decision.op), self._inputs(decision)
-        found = [self._of_tensor(t, decision, op.kind in _LINEAR) for t in (*inputs, *op.outputs)]
+        # Uneven channels do a linear op no harm: balancing can even them out around it.
+        is_linear = row.gain in ("first", "all")
+        found = [self._of_tensor(t, decision, is_linear) for t in (*inputs, *op.outputs)]
         if isinstance(row.scale, Fixed):
             found.append(self._of_bulk(op.outputs[0], row.scale.scale))
-        if op.kind in _RELATIVE and (operand := op.required(_RELATIVE[op.kind])) in inputs:
+        # A logarithm or a quotient depends on small values as much as on large ones.
+        domain = row.domain
+        if domain and domain.is_strict and (operand := op.required(domain.operand)) in inputs:
             found.append(self._relative(operand, self._step(operand, decision)))
         return min(found, default=math.inf)
 
@@ -62,8 +65,9 @@ class SqnrEstimator:
             yield from [user] if macs(user) else self._next_products(user, depth - 1)
 
     def _noise_gain(self, op: Op) -> float:
-        """A depthwise filter that takes differences of neighbours keeps noise and drops signal."""
-        if op.kind != "DEPTHWISE_CONV_2D" or op not in self.static:
+        """How much more the op amplifies its input's rounding noise than its signal. A depthwise
+        filter that takes differences of neighbours cancels the signal and passes the noise."""
+        if row_of(op).use != "depthwise" or op not in self.static:
             return 1
         seen = [self.bounds.seen.get(tensor) for tensor in (op.operands[0], op.outputs[0])]
         before, after = (s.channels.variance if s and s.channels else np.zeros(0) for s in seen)
@@ -82,17 +86,15 @@ class SqnrEstimator:
         if (tensor, evened) not in self._known:
             step, seen = self._step(tensor, decision), self.bounds.seen.get(tensor)
             channels = seen.channels if seen else None
-            clarity = self._of_bulk(tensor, step)
+            sqnr = self._of_bulk(tensor, step)
             if channels and channels.count >= MIN_VALUES:
                 variance, width = channels.variance, channels.high - channels.low
                 live = (variance > 1e-6 * channels.mean_square) & (width > 0)
                 if live.any() and evened:
-                    clarity = _decibels(
-                        np.median(variance[live] / width[live] ** 2), 255.0**-2 / 12
-                    )
+                    sqnr = _decibels(np.median(variance[live] / width[live] ** 2), 255.0**-2 / 12)
                 elif live.any():
-                    clarity = min(clarity, _decibels(np.median(variance[live]), step**2 / 12))
-            self._known[tensor, evened] = clarity
+                    sqnr = min(sqnr, _decibels(np.median(variance[live]), step**2 / 12))
+            self._known[tensor, evened] = sqnr
         return self._known[tensor, evened]
 
     def _histogram(self, tensor: Tensor) -> Histogram | None:

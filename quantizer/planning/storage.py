@@ -1,16 +1,17 @@
 """Decisions that depend on who else reads a constant: store it once, and never grow the file."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from tflite_quantizer.ops.constants import Constant
+from tflite_quantizer.ops.constants import find_constants
 from tflite_quantizer.planning.forms import obstacle, with_full_range
 from tflite_quantizer.planning.plan import Decision
+from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.planning.weights import Weight
 from tflite_quantizer.recipe.rule import Form
 from tflite_quantizer.targets.profile import Target
-from tflite_quantizer.utils.graph.ir import Model, Tensor
+from tflite_quantizer.utils.graph.ir import Model
 
 
 def stored_weights(decision: Decision, form: Form) -> list[Weight]:
@@ -28,7 +29,7 @@ def share_formats(decisions: Sequence[Decision], target: Target) -> list[Decisio
     fallbacks: dict[Hashable, Form] = {
         (d.rule, d.weights[0].constant.key, d.weights[0].axis): d.form
         for d in sorted(decisions, key=lambda d: bool(d.form and d.form.activations))
-        if d.note and d.form and len(d.weights) == 1 and not d.form.is_float16
+        if d.reason and d.form and len(d.weights) == 1 and not d.form.is_float16
     }
 
     def follow(decision: Decision) -> Decision:
@@ -39,13 +40,13 @@ def share_formats(decisions: Sequence[Decision], target: Target) -> list[Decisio
         if other is None or _grid(other) == _grid(decision.form):
             return decision
         # A static kernel has the least choice, so a dynamic lookup follows it in any case.
-        if decision.note and (decision.form.activations or not other.activations):
+        if decision.reason and (decision.form.activations or not other.activations):
             return decision
         form = replace(decision.form, bits=other.bits, block=other.block, symmetric=other.symmetric)
         if obstacle(decision.op, decision.weights, form, target):
             return decision
         form = with_full_range(decision.op, form)
-        return replace(decision, form=form, note="it shares its weights, which are stored once")
+        return decision.becomes(form, Reason.SHARED_WEIGHTS)
 
     return [follow(decision) for decision in decisions] if fallbacks else list(decisions)
 
@@ -66,19 +67,18 @@ def share_ranges(decisions: Sequence[Decision]) -> list[Decision]:
     return [narrowed(d) if d.op in wide and keys(narrowed(d)) & taken else d for d in decisions]
 
 
-def count_readers(model: Model, constants: Sequence[Mapping[Tensor, Constant]]) -> Counter[int]:
+def count_readers(model: Model) -> Counter[int]:
     """How many operands and outputs read each stored constant, through any layout ops."""
-    readers: Counter[int] = Counter()
-    for graph, known in zip(model.subgraphs, constants, strict=True):
-        computing = (op for op in graph.ops if not (op.outputs and op.outputs[0] in known))
-        read = [tensor for op in computing for tensor in op.operands] + list(graph.outputs)
-        readers.update(known[tensor].storage for tensor in read if tensor in known)
-    return readers
+    known = find_constants(model)
+    computing = (op for op in model.ops() if not (op.outputs and op.outputs[0] in known))
+    read = [tensor for op in computing for tensor in op.operands]
+    read += [tensor for graph in model.subgraphs for tensor in graph.outputs]
+    return Counter(known[tensor].storage for tensor in read if tensor in known)
 
 
 def drop_growth(decisions: Sequence[Decision], readers: Counter[int]) -> list[Decision]:
-    """Leave alone the ops whose weights would take more room. `readers` counts those that the
-    float values would have to stay for, were these decisions not to replace them."""
+    """Leave alone the ops whose weights would take more room. `readers` counts the readers of
+    each stored constant: its float values stay in the file unless all of them are quantized."""
     result = list(decisions)
     while True:
         unserved = readers.copy()
@@ -98,9 +98,7 @@ def drop_growth(decisions: Sequence[Decision], readers: Counter[int]) -> list[De
             freed = sum(c.stored_bytes for key, c in stored.items() if unserved[key] <= 0)
             if sum(sum(formats[key].values()) for key in stored) < freed:
                 continue
-            note = "quantizing would enlarge its weights"
-            if not freed:
-                note = "an op that stays float reads its weights, so they would be stored twice"
-            result[index], settled = replace(decision, form=None, note=note), False
+            reason = Reason.WOULD_GROW if freed else Reason.WOULD_DOUBLE
+            result[index], settled = decision.becomes(None, reason), False
         if settled:
             return result

@@ -10,13 +10,11 @@ from tflite_quantizer.algorithms import registry
 from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL
 from tflite_quantizer.algorithms.grid import PER_TENSOR, Floats
 from tflite_quantizer.ops.constants import Constant
-from tflite_quantizer.ops.table import Weights
+from tflite_quantizer.ops.row import Weights
+from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.recipe.rule import Form
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 from tflite_quantizer.utils.modelfile.packing import packed_size
-
-COMPUTED = "it has no constant weights"
-QUANTIZED = "its weights are quantized already"
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +70,7 @@ class Weight:
 
 def find_weights(
     op: Op, layout: Weights, constants: Mapping[Tensor, Constant]
-) -> tuple[Weight, ...] | str:
+) -> tuple[Weight, ...] | Reason:
     """The weights of `op`, or the reason why it has none."""
     axis = layout.axis(op) if callable(layout.axis) else layout.axis
     weights = []
@@ -81,19 +79,19 @@ def find_weights(
             continue
         if (constant := constants.get(tensor)) is None:
             if tensor.extra.get("external_buffer"):
-                return "its weights are in a separate file"
-            return QUANTIZED if tensor.quantization else COMPUTED
+                return Reason.EXTERNAL
+            return Reason.QUANTIZED if tensor.quantization else Reason.COMPUTED
         if op.outputs[0].type != "FLOAT32" and not layout.is_table:
-            return QUANTIZED if op.outputs[0].quantization else "it does not work in float32"
+            return Reason.QUANTIZED if op.outputs[0].quantization else Reason.NOT_FLOAT32
         if layout.is_table and op.outputs[0].quantization:
-            return QUANTIZED
+            return Reason.QUANTIZED
         rank = len(constant.shape)
         if rank < (1 if index in layout.vectors else 2) or not -rank <= axis < rank:
-            return COMPUTED if layout.is_table else "its weights are not a matrix"
+            return Reason.COMPUTED if layout.is_table else Reason.NOT_A_MATRIX
         if layout.is_table and (constant.sample(8) <= MASK_LEVEL).mean() > 0.1:
-            return "its table is a mask"
+            return Reason.MASK_TABLE
         weights.append(_unswapped(index, constant, axis % rank, op))
-    return tuple(weights) or COMPUTED
+    return tuple(weights) or Reason.COMPUTED
 
 
 def _unswapped(index: int, constant: Constant, axis: int, op: Op) -> Weight:

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tflite_quantizer import recipes
 from tflite_quantizer.recipe.json_format import RULE_KEYS, rule_from_json, rule_to_json
 from tflite_quantizer.recipe.rule import Rule
+from tflite_quantizer.recipes import FOLDER
 from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import RecipeError, shown, unknown
 from tflite_quantizer.utils.system.files import StrPath, read_json
@@ -20,11 +20,9 @@ RecipeLike = StrPath | RuleLike | Sequence[RuleLike]
 Recipes = Mapping[str, tuple[Rule, ...]]
 """Rules by the type of a container's section. A plain recipe is the `DEFAULT_SECTION`'s."""
 
-_FOLDER = Path(recipes.__file__).parent
-
 
 def recipe_names() -> list[str]:
-    return sorted(file.stem for file in _FOLDER.glob("*.json"))
+    return sorted(file.stem for file in FOLDER.glob("*.json"))
 
 
 def load_recipe(recipe: RecipeLike) -> list[Rule]:
@@ -90,7 +88,7 @@ def locate(recipe: StrPath, beside: Path = Path()) -> Path:
         return file
     stem = name.lower().removesuffix(".json").removesuffix("_recipe")
     if stem in names:
-        return _FOLDER / f"{stem}.json"
+        return FOLDER / f"{stem}.json"
     if name.lstrip().startswith(("[", "{")):
         raise RecipeError("the recipe is JSON text; save it to a file, or pass json.loads(text)")
     if name.lower().endswith(".json") or Path(name).name != name:

@@ -223,6 +223,10 @@ class Rule:
         return cls(None, regex, operation)
 
     @property
+    def is_static(self) -> bool:
+        return bool(self.form and self.form.activations)
+
+    @property
     def needs_data(self) -> bool:
         if self.form is None or self.form.is_float16:
             return False

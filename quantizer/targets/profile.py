@@ -1,49 +1,98 @@
-"""Where a model is to run."""
+"""A target's profile. Code asks the profile what a target can do, and never tests its name.
 
-from dataclasses import dataclass
-
-from tflite_quantizer.ops.table import OPS, OpRow
-from tflite_quantizer.recipe.rule import spelt
-
-# TFLite Micro's ops, other than those whose row in the op table lists an integer kernel for it.
-_MICRO_FLOAT_OPS = """
-    ADD_N BROADCAST_ARGS CALL_ONCE CEIL COS CUMSUM CUSTOM DEQUANTIZE EXP FLOOR FLOOR_DIV FLOOR_MOD
-    L2_POOL_2D LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR NEG QUANTIZE REDUCE_ALL ROUND SIN SQRT SQUARE
-    VAR_HANDLE ZEROS_LIKE
+CONTRIBUTING.md describes the JSON form, whose keys are the fields below.
 """
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from tflite_quantizer.ops.table import OPS, UNKNOWN
+from tflite_quantizer.recipe.rule import ANY_OP, spelt
+from tflite_quantizer.utils.errors import TargetError
+
+DEFAULT_TARGET = "cpu"  # Also where calibration and probes run.
+FORMAT_VERSION = 1
+FOLDER = Path(__file__).parent
 
 
 @dataclass(frozen=True)
+class Support:
+    """What a target does with one kind of op."""
+
+    modes: Sequence[str] = ()  # Of "float", "dynamic", "a8" and "a16". Without any it lacks the op.
+    weights: Mapping[str, str] = field(default_factory=dict)  # Where narrower than the op table's.
+    slow: Sequence[str] = ()  # The modes and weight widths ("w4") that its fast backend lacks.
+    faults: Sequence[str] = ()  # Uses that its integer kernel gets wrong: see `kernel_faults.py`.
+    lowered: bool = False  # Without an integer kernel, it is spelt out in other ops.
+    scale_per_channel: bool = False  # The kernel reads one for each channel, even if all are equal.
+    constant_operands: Sequence[int] = ()  # Read while the model loads.
+    operand_types: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    needs_registering: bool = False
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """The modes that an op may take instead, in order, if it has no kernel for its rule's."""
+
+    with_weights: Sequence[str]
+    without_weights: Sequence[str]
+    fragile: Literal["float", "a16"]  # For an op that int8 activations would ruin.
+
+
+@dataclass(frozen=True, eq=False)
 class Target:
     name: str
-    integer_io: bool = False  # By default.
-    integer_only: bool = False  # No float op, and no shape that is chosen at run time.
-    is_micro: bool = False
+    about: str
+    io: Literal["float32", "integer"]  # The default for the model's inputs and outputs.
+    fixed_shapes: bool
+    weight_only: Sequence[str]  # The formats that it can dequantize. "16t" is float16.
+    fallback: Fallback
+    ops: Sequence[Mapping[str, Any]]  # `kinds` and fields of `Support`. Later entries win.
 
-    def has_op(self, kind: str) -> bool:
-        on_micro = kind in _MICRO_FLOAT_OPS.split() or (
-            kind in OPS and OPS[kind].micro and OPS[kind].scale
-        )
-        return bool(on_micro) or not self.is_micro
+    @cache  # noqa: B019 (targets live as long as the process)
+    def support(self, kind: str) -> Support:
+        entries = (entry for entry in self.ops if {kind, ANY_OP}.intersection(entry["kinds"]))
+        return Support(**{k: v for entry in entries for k, v in entry.items() if k != "kinds"})
 
-    def has_width(self, row: OpRow, bits: int) -> bool:
+    @property
+    def has_float16(self) -> bool:
+        return "16t" in self.weight_only
+
+    @property
+    def is_static_only(self) -> bool:
+        """Whether ops with weights are meant to have integer activations too."""
+        return "dynamic" not in self.fallback.with_weights
+
+    def has_width(self, kind: str, bits: int) -> bool:
         """Whether the op has a kernel for activations of this width."""
-        return bool(row.a8 if bits == 8 else row.a16) and (bits in row.micro or not self.is_micro)
+        row = OPS.get(kind, UNKNOWN)
+        return bool(row.a8 if bits == 8 else row.a16) and f"a{bits}" in self.support(kind).modes
 
-    def weight_kernels(self, row: OpRow, mode: str) -> list[str]:
+    def weight_kernels(self, kind: str, mode: str) -> list[str]:
         """The weight formats under "dynamic", "a8" or "a16", in the op table's notation."""
-        if row.weights is None or (self.integer_only and mode == "dynamic"):
+        layout, support = OPS.get(kind, UNKNOWN).weights, self.support(kind)
+        if layout is None or mode not in support.modes:
             return []
-        return row.weights.kernels.get(f"micro {mode}" if self.is_micro else mode, "").split()
+        return {**layout.kernels, **support.weights}.get(mode, "").split()
 
 
-CPU = Target("cpu")
-TARGETS = {
-    "cpu": CPU,
-    "npu": Target("npu", integer_io=True, integer_only=True),
-    "micro": Target("micro", integer_io=True, is_micro=True),
-}
+def target_names() -> list[str]:
+    return sorted(file.stem for file in FOLDER.glob("*.json"))
 
 
-def find_target(name: str) -> Target:
-    return TARGETS[spelt(name, TARGETS, "target")]
+def find_target(name: str | Target = DEFAULT_TARGET) -> Target:
+    if isinstance(name, Target):
+        return name
+    return read_profile(FOLDER / f"{spelt(name, target_names(), 'target')}.json")
+
+
+@cache
+def read_profile(path: Path) -> Target:
+    fields = json.loads(path.read_bytes())
+    if (version := fields.pop("version", None)) != FORMAT_VERSION:
+        raise TargetError(f"{path} has format version {version}; upgrade tflite-quantizer")
+    return Target(path.stem, **fields | {"fallback": Fallback(**fields["fallback"])})

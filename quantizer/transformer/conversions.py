@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tflite_quantizer.planning.formats import Format, Formats, is_conversion
-from tflite_quantizer.transformer.emitter import Rewriter
+from tflite_quantizer.transformer.emitter import Emitter
 from tflite_quantizer.transformer.encoding import Encodings
 from tflite_quantizer.transformer.versions import dequantize_version
 from tflite_quantizer.utils.graph.ir import Op, Tensor
@@ -20,10 +20,10 @@ def in_format(tensor: Tensor, given: Format, name: str) -> Tensor:
 
 
 class Converter:
-    def __init__(self, rewriter: Rewriter, formats: Formats, encodings: Encodings) -> None:
-        self.rewriter, self.formats, self.encodings = rewriter, formats, encodings
-        graph = self.graph = rewriter.graph
-        self.constants = rewriter.constants
+    def __init__(self, emitter: Emitter, formats: Formats, encodings: Encodings) -> None:
+        self.emitter, self.formats, self.encodings = emitter, formats, encodings
+        graph = self.graph = emitter.graph
+        self.constants = emitter.constants
         self.home: dict[Tensor, Format | None] = {}  # The format that each tensor is made in.
         self.ready: dict[Key, Tensor] = {}
         # The version that callers see keeps the name, or else the one that is made first.
@@ -80,10 +80,10 @@ class Converter:
         if (tensor, given) in self.reserved:
             version = self.reserved[tensor, given]
         elif given is None:
-            name = tensor.name if owns_name else self.rewriter.new_name(tensor, "float32")
+            name = tensor.name if owns_name else self.emitter.new_name(tensor, "float32")
             version = tensor if owns_name else replace(tensor, name=name)
         else:
-            name = tensor.name if owns_name else self.rewriter.new_name(tensor, given.type.lower())
+            name = tensor.name if owns_name else self.emitter.new_name(tensor, given.type.lower())
             version = in_format(tensor, given, name)
         self.ready[tensor, given] = version
         return version
@@ -108,19 +108,17 @@ class Converter:
         codes = self._get(tensor, source)
         if wanted is None:
             needed = dequantize_version(codes.type)
-            return self.rewriter.emit(
+            return self.emitter.emit(
                 "DEQUANTIZE", [codes], self._version(tensor, None), version=needed
             )
         needed = 2 if wanted.type == "INT16" else 1
-        return self.rewriter.emit(
-            "QUANTIZE", [codes], self._version(tensor, wanted), version=needed
-        )
+        return self.emitter.emit("QUANTIZE", [codes], self._version(tensor, wanted), version=needed)
 
     def _constant(self, tensor: Tensor, given: Format, nonzero: bool = False) -> Tensor:
         key = (tensor, given, nonzero)
-        if key not in self.rewriter.made:
+        if key not in self.emitter.made:
             is_output = tensor in self.named and self.named[tensor] == given
-            name = tensor.name if is_output else self.rewriter.new_name(tensor, given.type.lower())
+            name = tensor.name if is_output else self.emitter.new_name(tensor, given.type.lower())
             codes = self.encodings.constant(self.constants[tensor], given, nonzero)
-            self.rewriter.made[key] = replace(in_format(tensor, given, name), data=codes)
-        return self.rewriter.made[key]
+            self.emitter.made[key] = replace(in_format(tensor, given, name), data=codes)
+        return self.emitter.made[key]

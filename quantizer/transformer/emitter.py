@@ -1,37 +1,30 @@
-"""Collects the ops of a subgraph that is being rebuilt, and names its new tensors."""
+"""The graph editor as the transformer uses it: one subgraph, op by op, in running order."""
 
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tflite_quantizer.ops.constants import SAME_VALUES, Constant, find_constants
-from tflite_quantizer.utils.graph.ir import Op, Subgraph, Tensor
+from tflite_quantizer.ops.constants import find_constants
+from tflite_quantizer.utils.graph.edit import GraphEditor
+from tflite_quantizer.utils.graph.ir import Model, Op, Subgraph, Tensor
 
-MAX_STEM = 64  # Converters make names of thousands of characters. New tensors need not.
 
+class Emitter(GraphEditor):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.constants = find_constants(model)
 
-class Rewriter:
-    def __init__(self, graph: Subgraph, taken: set[str]) -> None:
-        self.graph = graph
-        self.ops: list[Op] = []
+    def begin(self, graph: Subgraph, replaced: Iterable[Tensor | None]) -> None:
+        """`replaced` lists the operands that will get a successor. A tensor that loses all of its
+        readers passes its name on."""
+        self.graph, self.serial = graph, itertools.count(2)
+        self.place: Op | Subgraph = graph  # Emitted ops go ahead of this op, or at the end.
         self.made: dict[Hashable, Tensor] = {}  # For tensors that several ops share.
-        self._taken = taken
-        self._vacant: set[Tensor | None] = set()
-        self._serial = itertools.count(2)
-
-    @cached_property
-    def constants(self) -> dict[Tensor, Constant]:
-        return find_constants(self.graph)
-
-    def vacate(self, replaced: Iterable[Tensor | None]) -> None:
-        """Announce the operands that will be replaced. A tensor that loses all of its readers
-        passes its name on."""
-        readers = Counter(tensor for op in self.graph.ops for tensor in op.inputs)
-        readers.update(self.graph.outputs)
+        readers = Counter(tensor for op in graph.ops for tensor in op.inputs)
+        readers.update(graph.outputs)
         self._vacant = {tensor for tensor, n in Counter(replaced).items() if n == readers[tensor]}
 
     def successor_name(self, tensor: Tensor, suffix: str) -> str:
@@ -41,30 +34,9 @@ class Rewriter:
             return tensor.name
         return self.new_name(tensor, suffix)
 
-    def new_name(self, tensor: Tensor, suffix: str) -> str:
-        name = stem = f"{tensor.name[-MAX_STEM:]}_{suffix}"
-        while name in self._taken:
-            name = f"{stem}{next(self._serial)}"
-        self._taken.add(name)
-        return name
-
     def indices(self, near: Tensor, suffix: str, values: Sequence[int]) -> Tensor:
-        """An int32 constant."""
-        return Tensor(self.new_name(near, suffix), "INT32", (len(values),), np.array(values, "<i4"))
+        return self.constant(near, suffix, np.array(values, "<i4"))
 
     def emit(self, kind: str, inputs: Sequence[Tensor], output: Tensor, **fields: Any) -> Tensor:
-        self.ops.append(Op(kind, tuple(inputs), (output,), **fields))
-        return output
-
-    def finish(self, **changes: Any) -> Subgraph:
-        """The new subgraph, without the layout ops that have lost their readers."""
-        had_readers = {tensor for op in self.graph.ops for tensor in op.inputs}
-        needed: set[Tensor | None] = set(changes.get("outputs", self.graph.outputs))
-        kept = []
-        for op in reversed(self.ops):
-            removable = op.kind in SAME_VALUES or op.kind == "TRANSPOSE"
-            if removable and needed.isdisjoint(op.outputs) and had_readers.issuperset(op.outputs):
-                continue
-            kept.append(op)
-            needed.update(op.inputs)
-        return self.graph.with_ops(reversed(kept), **changes)
+        new = Op(kind, tuple(inputs), (output,), **fields)
+        return self.insert(new, self.place, after=self.place is self.graph)

@@ -16,9 +16,10 @@ from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.algorithms.tiling import RUN, Adjust, Job, Tile, float_tiles
 from tflite_quantizer.ops.constants import Adjusted, Constant
 from tflite_quantizer.planning.columns import known_inputs
+from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.planning.fitted import Fitted
 from tflite_quantizer.planning.formats import Format
-from tflite_quantizer.planning.plan import Decision, Plan
+from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.planning.weights import Weight
 from tflite_quantizer.recipe.rule import Form
 from tflite_quantizer.utils.errors import ModelError
@@ -152,11 +153,11 @@ class Encoding:
 class Encodings:
     """Hands out one object for equal contents, so that they are stored once."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.for_micro, self.observed = plan.target.is_micro, plan.observed
-        self.fitted, self._corrects_biases = plan.fitted, plan.corrects_biases
+    def __init__(self, draft: Draft) -> None:
+        self.target, self.observed = draft.plan.target, draft.bounds.seen
+        self.fitted, self._corrects_biases = draft.fitted, draft.effort is not None
         self._readers: defaultdict[Hashable, list[Decision]] = defaultdict(list)
-        for decision in plan.decisions if plan.observed else ():
+        for decision in draft.plan.decisions if self.observed else ():
             if decision.form and decision.weights:
                 self._readers[decision.weights[0].key(decision.form)].append(decision)
         self._encodings: dict[Hashable, Encoding] = {}

@@ -11,7 +11,7 @@ from tflite_quantizer.algorithms.grid import MIN_SCALE, Floats
 from tflite_quantizer.planning.formats import Format
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.transformer.conversions import in_format
-from tflite_quantizer.transformer.emitter import Rewriter
+from tflite_quantizer.transformer.emitter import Emitter
 from tflite_quantizer.transformer.encoding import BIAS_LIMITS
 from tflite_quantizer.utils.graph.codes import from_real
 from tflite_quantizer.utils.graph.ir import Op, Tensor
@@ -28,17 +28,17 @@ SVDF_TIME_CODES = 511  # Ten bits, so that sums over the memory fit 32.
 class _Operands:
     """Collects the new operands of one op."""
 
-    def __init__(self, op: Op, rewriter: Rewriter) -> None:
-        self.op, self.rewriter = op, rewriter
+    def __init__(self, op: Op, emitter: Emitter) -> None:
+        self.op, self.emitter = op, emitter
         self.new: dict[int, Tensor] = {}
 
     def values(self, index: int) -> Floats:
         tensor = self.op.operand(index)
-        return self.rewriter.constants[tensor].finite_floats() if tensor else np.zeros(1, "f4")
+        return self.emitter.constants[tensor].finite_floats() if tensor else np.zeros(1, "f4")
 
     def put(self, index: int, given: Format) -> None:
         if (old := self.op.operand(index)) is not None:
-            new = in_format(old, given, self.rewriter.successor_name(old, given.type.lower()))
+            new = in_format(old, given, self.emitter.successor_name(old, given.type.lower()))
             codes = None if old.is_variable else from_real(self.values(index).astype("f8"), new)
             self.new[index] = replace(new, data=codes)
 
@@ -68,8 +68,8 @@ def _peak(state: Tensor | None, seen: Seen) -> float:
     return max(-observed.low, observed.high, 1e-6) if observed else 1.0
 
 
-def _lstm(op: Op, decision: Decision, seen: Seen, rewriter: Rewriter) -> Op:
-    (source, result), operands = _formats(op), _Operands(op, rewriter)
+def _lstm(op: Op, decision: Decision, seen: Seen, emitter: Emitter) -> Op:
+    (source, result), operands = _formats(op), _Operands(op, emitter)
     # Without a projection the hidden values are the output. With one they are only known to be
     # a sigmoid times a tanh.
     hidden = Format("INT8", 1 / 128) if op.operand(PROJECTION) else result
@@ -86,15 +86,15 @@ def _lstm(op: Op, decision: Decision, seen: Seen, rewriter: Rewriter) -> Op:
     operands.put(CELL_STATE, Format("INT16", 2.0 ** (math.ceil(math.log2(cell_range)) - 15)))
     gates = [Format("INT16", 2.0**-12)] * 4
     intermediates = tuple(
-        Tensor(rewriter.new_name(op.outputs[0], "gate"), f.type, (0,), None, f.quantization())
+        Tensor(emitter.new_name(op.outputs[0], "gate"), f.type, (0,), None, f.quantization())
         for f in (*gates, hidden)
     )
     return replace(op.with_operands(operands.new), intermediates=intermediates)
 
 
-def _svdf(op: Op, decision: Decision, seen: Seen, rewriter: Rewriter) -> Op:
+def _svdf(op: Op, decision: Decision, seen: Seen, emitter: Emitter) -> Op:
     features, times, bias, memory = 1, 2, 3, 4
-    operands = _Operands(op, rewriter)
+    operands = _Operands(op, emitter)
     state = Format("INT16", float(np.float32(2 * _peak(op.operand(memory), seen) / 32767)))
     operands.weight(features)
     operands.weight(times, state.scale, bias, SVDF_TIME_CODES)
@@ -102,7 +102,7 @@ def _svdf(op: Op, decision: Decision, seen: Seen, rewriter: Rewriter) -> Op:
     return op.with_operands(operands.new)
 
 
-RECURRENT_REWRITES: dict[str, Callable[[Op, Decision, Seen, Rewriter], Op]] = {
+RECURRENT_REWRITES: dict[str, Callable[[Op, Decision, Seen, Emitter], Op]] = {
     "UNIDIRECTIONAL_SEQUENCE_LSTM": _lstm,
     "SVDF": _svdf,
 }

@@ -5,8 +5,8 @@ indices exist only in files. A pass builds new objects for what it changes and s
 `extra` holds the fields that nothing here interprets, which are written back as they were read.
 """
 
+import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -95,6 +95,8 @@ class Op:
     intermediates: tuple[Tensor, ...] = ()
     position: int | None = None  # In the source file. None for an op that a pass added.
     extra: Mapping[str, Any] = field(default_factory=dict)
+    # Copied by `replace`, so an edited op is still known as the op that it was.
+    identity: int = field(default_factory=itertools.count().__next__)
 
     @property
     def label(self) -> str:
@@ -155,16 +157,6 @@ class Subgraph:
     ops: tuple[Op, ...]
     extra: Mapping[str, Any] = field(default_factory=dict)
 
-    def producers(self) -> dict[Tensor, Op]:
-        return {tensor: op for op in self.ops for tensor in op.outputs}
-
-    def users(self) -> defaultdict[Tensor, list[Op]]:
-        users = defaultdict(list)
-        for op in self.ops:
-            for tensor in op.operands:
-                users[tensor].append(op)
-        return users
-
     def with_ops(self, ops: Iterable[Op], **changes: Any) -> "Subgraph":
         """A copy that runs `ops` and lists just the tensors in use, the old ones first."""
         graph = replace(self, ops=tuple(ops), **changes)
@@ -193,7 +185,7 @@ class Signature:
     outputs: tuple[tuple[str, Tensor], ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class Model:
     subgraphs: tuple[Subgraph, ...]
     signatures: tuple[Signature, ...] = ()

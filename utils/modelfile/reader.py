@@ -33,16 +33,21 @@ T = TypeVar("T")
 
 
 def read_model(
-    data: Bytes, name: str = "the model", open_group: Callable[[str], Bytes] | None = None
+    data: Bytes,
+    name: str = "the model",
+    open_group: Callable[[str], Bytes] | None = None,
+    check: Callable[[Model], None] = lambda model: None,
 ) -> Model:
     """Parse and check a model. `name` is for error messages.
 
     With `open_group`, which finds external buffers by their group's name, they become constants.
+    `check` may look for further damage, and raise ValueError.
     """
     if data[4:8].tobytes() != schema.IDENTIFIER:
         raise ModelError(f"{name} is {describe_file(data)}")
     try:
-        return _model(Decoder(data), open_group)
+        check(model := _model(Decoder(data), open_group))
+        return model
     except ModelError as error:
         raise ModelError(f"{name}: {error}") from None
     except (struct.error, ValueError, IndexError) as error:

@@ -1,5 +1,6 @@
 """From a `Model` to a `.tflite` file. Tables are laid out first, then arrays stream into place."""
 
+import io
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -44,6 +45,10 @@ class ModelFile:
     @property
     def size(self) -> int:
         return self.layout.size + len(self.archive or b"")
+
+    def to_bytes(self, threads: int | None = None) -> bytes:
+        self.write(file := io.BytesIO(), threads)
+        return file.getvalue()
 
     def write(self, file: BinaryIO, threads: int | None = None) -> None:
         """Write at the file's position, and leave that at the end of the model."""

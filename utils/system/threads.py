@@ -2,8 +2,10 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -17,7 +19,10 @@ MAX_DEFAULT_THREADS = 4
 # Smaller tasks are mostly Python, so threads would only fight over the interpreter lock.
 MIN_THREADED_BYTES = 1 << 18
 
+AHEAD = 4  # Results that may wait for each thread: more keep threads busy, fewer save memory.
+
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,28 +42,42 @@ def _tune_numpy() -> None:
     np.setbufsize(512)  # For this thread. Broadcasts along longer rows then skip a copy.
 
 
+def in_order(
+    work: Callable[[T], R], items: Iterable[T], threads: int | None, ahead: int = AHEAD
+) -> Generator[R, None, None]:
+    """The results of `work`, computed on a pool while at most `ahead` for each thread wait to be
+    taken. The first error cancels the work that has not begun."""
+    threads = threads or default_threads()
+    waiting: deque[Future[R]] = deque()
+    pool = ThreadPoolExecutor(threads, initializer=_tune_numpy)
+    try:
+        for item in items:
+            waiting.append(pool.submit(work, item))
+            if len(waiting) > ahead * threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def run_tasks(tasks: Sequence[Task], label: str, threads: int | None = None) -> None:
-    """Run every task. The first error cancels those that have not begun."""
     large = [task for task in tasks if task.nbytes >= MIN_THREADED_BYTES]
     small = [task for task in tasks if task.nbytes < MIN_THREADED_BYTES]
     keep_freed_memory()
-    with Progress(label, sum(task.nbytes for task in tasks), "B") as progress:
-        for task in small:
-            task.run()
-            progress.advance(task.nbytes)
-        pool = ThreadPoolExecutor(threads or default_threads(), initializer=_tune_numpy)
-        try:
-            for task, future in [(task, pool.submit(task.run)) for task in large]:
-                future.result()
-                progress.advance(task.nbytes)
-        finally:
-            pool.shutdown(cancel_futures=True)
+
+    def run(task: Task) -> int:
+        task.run()
+        return task.nbytes
+
+    total, pooled = sum(t.nbytes for t in tasks), in_order(run, large, threads, len(large))
+    with Progress(label, total, "B") as progress, closing(pooled):
+        for nbytes in itertools.chain(map(run, small), pooled):
+            progress.advance(nbytes)
 
 
 def read_ahead(items: Iterator[T]) -> Iterator[T]:
     """The items, each made on another thread while the one before it is in use."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(list, itertools.islice(items, 1))
-        while made := coming.result():
-            coming = pool.submit(list, itertools.islice(items, 1))
-            yield made[0]
+    steps = in_order(lambda n: list(itertools.islice(items, n)), itertools.repeat(1), 1, ahead=1)
+    with closing(steps):
+        yield from (made[0] for made in itertools.takewhile(bool, steps))

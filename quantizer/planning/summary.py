@@ -26,7 +26,7 @@ def summarize(plan: Plan) -> list[str]:
         if reasons := by_reason(noted):
             lines += [title, *reasons]
     checked = [f"Checked: {plan.check.describe()}."] if plan.check else []
-    return [*lines, *plan.remarks, *checked]
+    return [*lines, *plan.report.remarks, *checked]
 
 
 def by_reason(decisions: Iterable[Decision]) -> list[str]:

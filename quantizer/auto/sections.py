@@ -1,0 +1,60 @@
+"""`auto` on an input: the largest model that has samples is searched, and any others get int8."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from tflite_quantizer.auto.goal import Goal
+from tflite_quantizer.auto.search import Search
+from tflite_quantizer.calibration.calibrate import Calibration
+from tflite_quantizer.comparison.trials import Trials
+from tflite_quantizer.execution.metrics import Metric
+from tflite_quantizer.planning.draft import Request
+from tflite_quantizer.recipe.rule import Rule
+from tflite_quantizer.result import Quantized, Result
+from tflite_quantizer.sections import quantize_sections
+from tflite_quantizer.source import Input, ModelSection
+from tflite_quantizer.targets.profile import Target
+from tflite_quantizer.utils import text
+from tflite_quantizer.utils.errors import AccuracyError, NothingToDoError
+from tflite_quantizer.utils.modelfile.container import BLOCK
+from tflite_quantizer.utils.modelfile.writer import lay_out
+
+
+def auto(
+    given: Input,
+    calibrations: Mapping[ModelSection, Calibration],
+    target: Target,
+    goal: Goal,
+    metric: Metric | None,
+) -> Result:
+    main = max(calibrations, key=lambda section: section.source.size)
+    int8 = (Rule.static() if target.is_static_only else Rule.dynamic(),)
+    models: dict[ModelSection, Quantized] = {}
+    if requests := {s: Request(s.source, target, int8) for s in given.sections if s is not main}:
+        with suppress(NothingToDoError):
+            models = quantize_sections(requests, calibrations if target.is_static_only else {})
+    remark = ""
+    if goal.max_size and given.container:
+        room = max(_room_for(main, given, models, goal.max_size), 1)
+        goal, remark = replace(goal, max_size=room), f"; the other sections leave {text.size(room)}"
+    search = Search(Request(main.source, target, ()), calibrations[main], goal, metric)
+    try:
+        quantized, trial = search.run()
+    except AccuracyError as error:
+        raise AccuracyError(f"{error}{remark}") from None
+    recipes = {section.type: int8 for section in models} | {main.type: trial.rules}
+    trials = Trials(main, tuple(search.done()), trial, search.held_out, goal.uses_kl(trial.score))
+    return Result(given, models | {main: quantized}, recipes, None, trials)
+
+
+def _room_for(
+    main: ModelSection, given: Input, others: Mapping[ModelSection, Quantized], budget: int
+) -> int:
+    """The largest that one model may be, for the container to stay within `budget` bytes."""
+    assert given.container is not None
+    own = lay_out(main.source.model)
+    spare = budget - given.with_files({s: q[1] for s, q in others.items()} | {main: own}).size
+    if main.entry is max(given.container.sections, key=lambda section: section.start):
+        return own.size + spare  # The last section is not padded.
+    return own.size + -own.size % BLOCK + spare // BLOCK * BLOCK

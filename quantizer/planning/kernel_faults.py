@@ -1,0 +1,54 @@
+"""Integer kernels that are right for only some uses of their op."""
+
+from collections.abc import Callable, Sequence
+
+from tflite_quantizer.ops.constants import integers
+from tflite_quantizer.ops.table import RELU, TANH, fused_activation, row_of
+from tflite_quantizer.planning.reasons import Reason
+from tflite_quantizer.planning.weights import Weight
+from tflite_quantizer.recipe.rule import Form
+from tflite_quantizer.targets.profile import Target
+from tflite_quantizer.utils.graph.ir import Op
+
+LSTM_LAYER_NORM, LSTM_EXTRAS = range(20, 24), (9, 10, 11, 16)  # The extras: peepholes, projection.
+LONG_ROW = 512  # A sum of this many exponentials asks for a shift beyond 31 bits.
+
+# The faults that a profile can name: the reason, and whether a use of the op meets it.
+FAULTS: dict[str, tuple[Reason, Callable[[Op, Form], object]]] = {
+    "lstm_variants": (
+        Reason.LSTM_VARIANT,
+        lambda op, _: op.operand(1) is None or any(map(op.operand, LSTM_EXTRAS)),
+    ),
+    "wrong_padding": (Reason.WRONG_PADDING, lambda op, _: any(integers(op.operand(2)) or [1])),
+    "long_rows": (
+        Reason.LONG_ROWS,
+        lambda op, form: form.kernel == "a8" and op.operands[0].shape[-1:] >= (LONG_ROW,),
+    ),
+    "replaced_by_name": (
+        Reason.REPLACED_BY_NAME,
+        lambda op, _: op.options.get("name") != "odml.npu_call",
+    ),
+}
+
+
+def kernel_fault(op: Op, weights: Sequence[Weight], form: Form, target: Target) -> Reason | None:
+    """For a static `form` that the op has a kernel for."""
+    use, support = row_of(op).use, target.support(op.kind)
+    if op.kind == "UNIDIRECTIONAL_SEQUENCE_LSTM":
+        if any(map(op.operand, LSTM_LAYER_NORM)):
+            return Reason.LSTM_LAYER_NORM
+        if fused_activation(op) != TANH:
+            return Reason.ONLY_TANH
+    if op.kind == "SVDF" and fused_activation(op) != RELU:
+        return Reason.ONLY_RELU
+    # A cast to codes is worth its risks only where the op cannot stay float.
+    is_whole = op.operands and op.operands[0].type in ("BOOL", "INT32", "INT64")
+    if op.kind == "CAST" and (not is_whole or "float" in support.modes):
+        return Reason.CONVERTS
+    for reason, applies in map(FAULTS.__getitem__, support.faults):
+        if applies(op, form):
+            return reason
+    # A product of two activations sometimes comes as a dense layer without a bias.
+    is_product = use == "dense" and op.operand(2) is None and form.kernel == "a8"
+    may_lack_weights = use in (None, "lookup", "matmul") or is_product
+    return None if weights or may_lack_weights else Reason.NEEDS_WEIGHTS

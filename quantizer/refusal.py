@@ -1,0 +1,38 @@
+"""The message for a model that the check refuses: the layers at fault, and what would help."""
+
+import json
+
+from tflite_quantizer.comparison.layers import compare_layers
+from tflite_quantizer.planning.draft import Draft
+from tflite_quantizer.recipe.json_format import rule_to_json
+from tflite_quantizer.source import open_source
+from tflite_quantizer.utils import text
+from tflite_quantizer.utils.modelfile.writer import lay_out
+
+LAYERS, SAMPLES = 3, 4  # Enough to name the culprits, and quick.
+
+
+def explain_refusal(draft: Draft) -> str:
+    request, plan, check = draft.request, draft.plan, draft.plan.check
+    assert check is not None
+    quantized = open_source(lay_out(draft.output).to_bytes()).model
+    layers = compare_layers(request.source.model, quantized, draft.calls[:SAMPLES])[:LAYERS]
+    lines = [
+        f"the quantized model is ruined, so none was written: {check.describe()}. "
+        "These layers add the most error:"
+    ]
+    for layer in layers:
+        cause = f": {layer.explanation}" if layer.explanation else ""
+        lines.append(f"  {layer.op} {text.quoted(layer.scope)}, {layer.own_sqnr_db:.1f} dB{cause}")
+        if layer.rule:
+            lines.append(f"    rule to append: {json.dumps(rule_to_json(layer.rule))}")
+    model = request.source.paths[0] if request.source.paths else "MODEL"
+    options = f"--target {request.target.name} --calibration FILE --min-sqnr 20"
+    is_coarse = any(d.form and d.weights and d.form.bits < 8 for d in plan.decisions)
+    if is_coarse and not draft.fitted:
+        lines.append("Weights this narrow need --algorithm GPTQ.")
+    lines += [
+        f"To find a recipe that works: tflq auto {model} {options}",
+        "To write this model all the same, pass --exact (exact=True in Python).",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,19 @@
+"""Who makes each tensor, and who reads it."""
+
+from collections import defaultdict
+
+from tflite_quantizer.utils.graph.ir import Op, Subgraph, Tensor
+
+
+class GraphIndex:
+    """Over one subgraph or several. Ops are listed in the order in which they run."""
+
+    def __init__(self, *graphs: Subgraph) -> None:
+        self.producers: dict[Tensor, Op] = {}
+        self.users: defaultdict[Tensor, list[Op]] = defaultdict(list)  # Once for each operand.
+        self.outputs = {tensor for graph in graphs for tensor in graph.outputs}
+        for op in (op for graph in graphs for op in graph.ops):
+            for tensor in op.outputs:
+                self.producers[tensor] = op
+            for tensor in op.operands:
+                self.users[tensor].append(op)
