@@ -223,6 +223,14 @@ def test_masks_and_saturating_readers_are_no_error(minus_infinity):
     assert all(20 < layer.accumulated_sqnr_db < 60 for layer in found.layers)
 
 
+def test_a_reader_that_negates_does_not_hide_the_error_of_a_layer():
+    g = Graph()
+    x = g.dense(g.input([16, 64]), g.weights(64, 64), np.full(64, -9, np.float32), name="lossy")
+    model = g.outputs(g.op("RELU", [g.op("NEG", [x])])).bytes()
+    first = Quantizer(model).quantize([Rule.dynamic(4)]).compare(DATA).layers[0]
+    assert (first.scope, first.cause) == ("lossy;", "few bits") and first.own_sqnr_db < 45
+
+
 @pytest.mark.parametrize("rename", [lambda at: b"", lambda at: b"same", lambda at: b"t%d" % at])
 def test_names_may_be_missing_repeated_or_changed(rename):
     def renamed(model):

@@ -10,9 +10,10 @@ import math
 import numpy as np
 
 from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL, Observer, thinned
-from tflite_quantizer.comparison.matching import EVERYTHING, Segment
+from tflite_quantizer.comparison.matching import Segment
 from tflite_quantizer.comparison.rescaling import Rescaling
 from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.planning.bounds import EVERYTHING
 from tflite_quantizer.utils.decibels import decibels
 from tflite_quantizer.utils.graph.codes import Array, real_range
 from tflite_quantizer.utils.system.scratch import scratch

@@ -14,6 +14,7 @@ from tflite_quantizer.execution.pairing import counterpart, translated
 from tflite_quantizer.execution.sweep import Sweep, constant_ops, nameless_entry
 from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.utils.decibels import MAX_DB
@@ -81,7 +82,7 @@ def compare_layers(model: Model, quantized: Model, calls: Sequence[Call]) -> lis
         pairs = zip(entry.inputs + entry.outputs, other.inputs + other.outputs, strict=True)
         ports = {a: b for (_, a), (_, b) in pairs}
         stores = _Store(sweeps[0].graph, seen[0]), _Store(sweeps[1].graph, seen[1])
-        segments = find_segments(sweeps[0].graph, sweeps[1].graph, ports)
+        segments = find_segments(sweeps[0].graph, sweeps[1].graph, ports, Bounds(model, {}))
         changed = {segment for segment in segments if _is_changed(segment, stores)}
         diagnoser, outliers = Diagnoser(sweeps[0].graph, scopes), {}
         for measured in measure(*sweeps, ours, segments, changed):

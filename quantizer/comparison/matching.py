@@ -1,6 +1,5 @@
 """Finds the tensors that two subgraphs have in common, and the layers that lie between them."""
 
-import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,13 +8,13 @@ from tflite_quantizer.algorithms.activations.ranges import Range
 from tflite_quantizer.execution.sweep import STATE_TYPES, constant_ops
 from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.passes.channels import RESCALED
+from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.utils.graph.codes import real_range
 from tflite_quantizer.utils.graph.index import GraphIndex
 from tflite_quantizer.utils.graph.ir import Op, Subgraph, Tensor
 
-EVERYTHING = (-math.inf, math.inf)
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
-RESCALED = "/rescaled"  # Ends the name of a tensor that holds gain * x + offset in each channel.
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +66,7 @@ def computed(graph: Subgraph) -> dict[Tensor, Op]:
 
 
 def find_segments(
-    graph: Subgraph, other: Subgraph, ports: Mapping[Tensor, Tensor]
+    graph: Subgraph, other: Subgraph, ports: Mapping[Tensor, Tensor], bounds: Bounds
 ) -> list[Segment]:
     """In the order of `graph`. `ports` pairs the inputs and outputs, whatever their names."""
     ours, theirs = computed(graph), computed(other)
@@ -82,13 +81,12 @@ def find_segments(
     twins = {a: b for a, b in ports.items() if b in theirs and b not in taken} | twins
     twins = {tensor: twins[tensor] for tensor in real if tensor in twins}
     ops, twin_ops = _ancestry(ours, twins), _ancestry(theirs, set(twins.values()))
-    useful = _useful_ranges(graph)
     users = GraphIndex(other).users
     inputs = {a: input_range(ports[a], users) for a in graph.inputs if a in ports}
 
     def segment(a: Tensor, b: Tensor) -> Segment:
         read = ((t, limits) for op in ops[a] for t in op.operands if (limits := inputs.get(t)))
-        return Segment(a, b, ops[a], twin_ops[b], useful.get(a, EVERYTHING), next(read, None))
+        return Segment(a, b, ops[a], twin_ops[b], bounds.needed(a), next(read, None))
 
     return [segment(*pair) for pair in twins.items()]
 
@@ -97,20 +95,6 @@ def input_range(tensor: Tensor, users: Mapping[Tensor, list[Op]]) -> Range | Non
     """What an input can hold, as it is or once it has been converted."""
     coded = (op.outputs[0] for op in users[tensor] if op.kind == "QUANTIZE")
     return next(filter(None, map(real_range, (tensor, *coded))), None)
-
-
-def _useful_ranges(graph: Subgraph) -> dict[Tensor, Range]:
-    """Quantizers clip what a ReLU or the like would discard, and that is no error."""
-    useful = dict.fromkeys(graph.outputs, EVERYTHING)
-    for op in reversed(graph.ops):
-        row = row_of(op)
-        needs = [row.saturates]
-        if row.scale == "same" and row.saturates == EVERYTHING and op.outputs:
-            needs = [useful.get(tensor, EVERYTHING) for tensor in op.outputs]
-        for tensor in op.operands:
-            lows, highs = zip(*needs, useful.get(tensor, needs[0]), strict=True)
-            useful[tensor] = min(lows), max(highs)
-    return useful
 
 
 def _is_real(tensor: Tensor) -> bool:

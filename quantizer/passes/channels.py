@@ -19,7 +19,7 @@ from tflite_quantizer.recipe.rule import Form
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 
 SAMPLED_ROWS = 96  # Of a weight, to estimate its column sizes within about a tenth.
-RESCALED = "/rescaled"  # Ends the name of a tensor whose channels have gains.
+RESCALED = "/rescaled"  # Ends the name of a tensor that holds gain * x + offset in each channel.
 
 
 def carriers(op: Op, editor: Editor) -> list[int] | None:
