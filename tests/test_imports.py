@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import importlib
 import re
 from pathlib import Path
 
@@ -47,3 +48,9 @@ def test_few_files_name_the_common_ops():
     common = "CONV_2D|FULLY_CONNECTED|RESHAPE|TRANSPOSE|SOFTMAX|CONCATENATION|LOGISTIC"
     naming = [name for name, file in FILES.items() if re.search(common, file.read_text("utf-8"))]
     assert len(naming) <= 14, "give the op's row a trait, and ask for that"
+
+
+@pytest.mark.parametrize("package", ["tflite_quantizer", "tflite_quantizer.algorithms"])
+def test_every_public_name_can_be_imported(package):
+    exec(f"from {package} import *", names := {})
+    assert names.keys() >= set(importlib.import_module(package).__all__)
