@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 from builder import Graph, fb, serialize
 from runtimes import MODELS, run, undelegated, unpack
 
@@ -304,6 +305,13 @@ def test_ops_off_xnnpack_are_listed():
     result = Quantizer(DECODER).quantize("dynamic_wi4b32_afp32")
     listed = [op.kind for op in result.compare(layer_samples=0).after.speed.builtin_ops]
     assert listed == undelegated(result.to_bytes()) != []
+
+
+def test_a_litert_that_does_not_list_its_ops_still_compares(monkeypatch):
+    monkeypatch.delattr(Interpreter, "_get_ops_details")
+    found = Quantizer(chain()).quantize().compare(DATA)
+    assert found.sqnr_db > 30 and found.to_json()["quantized"]["builtin_ops"] is None
+    assert "unknown" in found.summary() and "Ops off XNNPACK: unknown" in found.to_html()
 
 
 def test_macs_follow_from_shapes():

@@ -25,16 +25,14 @@ class Side:
     speed: Speed
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "bytes": self.bytes,
-            "bytes_by_type": self.bytes_by_type,
-            "mac_shares": self.mac_shares,
+        ops = self.speed.builtin_ops
+        listed = [{"position": op.position, "op": op.label, "scope": scope(op)} for op in ops or ()]
+        sizes = {"bytes": self.bytes, "bytes_by_type": self.bytes_by_type}
+        speed = {
             "milliseconds": self.speed.milliseconds,
-            "builtin_ops": [
-                {"position": op.position, "op": op.label, "scope": scope(op)}
-                for op in self.speed.builtin_ops
-            ],
+            "builtin_ops": None if ops is None else listed,
         }
+        return {**sizes, "mac_shares": self.mac_shares, **speed}
 
 
 @dataclass(frozen=True, repr=False)

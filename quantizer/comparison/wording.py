@@ -47,6 +47,8 @@ def integer_macs(side: Side) -> str:
 
 
 def builtin_ops(side: Side) -> str:
+    if side.speed.builtin_ops is None:
+        return "unknown"
     kinds = Counter(text.shorten(op.label, 32) for op in side.speed.builtin_ops).most_common()
     listed = ", ".join(f"{count} {kind}" for kind, count in kinds[:6])
     return listed + ", ..." * (len(kinds) > 6) or "none"
@@ -111,7 +113,7 @@ def summary(comparison: Findings, top: int) -> str:
             ("size", f"{text.size(before.bytes)} -> {text.size(after.bytes)}"),
             ("latency", " -> ".join(times)),
             ("integer MACs", integer_macs(after)),
-            ("off XNNPACK", f"{builtin_ops(after)} (float model: {len(before.speed.builtin_ops)})"),
+            ("off XNNPACK", f"{builtin_ops(after)} (float model: {builtin_ops(before)})"),
         ]
     )
     if layers := worst(comparison, top):

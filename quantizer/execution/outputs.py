@@ -35,7 +35,7 @@ class Speed:
     """`builtin_ops` are the ops of the main subgraph that XNNPACK did not take."""
 
     milliseconds: float
-    builtin_ops: tuple[Op, ...]
+    builtin_ops: tuple[Op, ...] | None  # None if this version of LiteRT does not tell.
 
 
 class TimedRun:
@@ -66,7 +66,7 @@ class TimedRun:
                 made = dict(zip(order[1], results, strict=True))
                 yield from ((number, at, to_real(made[t], t)) for at, t in enumerate(outputs))
                 progress.advance()
-        ops = model.subgraphs[0].ops
-        builtin = tuple(ops[at] for at in runner.builtin_ops() if at < len(ops))
+        ops, left = model.subgraphs[0].ops, runner.builtin_ops()
+        builtin = None if left is None else tuple(ops[at] for at in left if at < len(ops))
         # The first run pays for setting up, so it counts only if there is no other.
         self.speed = Speed(1000 * statistics.median(seconds[1:] or seconds), builtin)

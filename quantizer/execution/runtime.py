@@ -94,9 +94,16 @@ class Runner:
                 raise
         return values
 
-    def builtin_ops(self) -> list[int]:
-        """After a run: the positions of the main subgraph's ops that XNNPACK did not take."""
-        nodes = self._interpreter._get_ops_details()  # LiteRT has no public way to tell.
+    def builtin_ops(self) -> list[int] | None:
+        """After a run: the positions of the main subgraph's ops that XNNPACK did not take. Only a
+        private method of LiteRT tells, so with a version that lacks it the answer is None."""
+        try:
+            return self._undelegated(self._interpreter._get_ops_details())
+        except (AttributeError, LookupError, TypeError):
+            return None
+
+    @staticmethod
+    def _undelegated(nodes: list[dict[str, Any]]) -> list[int]:
         ops = [node for node in nodes if node["op_name"] != "DELEGATE"]
         producer = {int(tensor): node for node in ops for tensor in node["outputs"]}
         delegated: set[int] = set()
