@@ -32,7 +32,7 @@ def verify(draft: Draft) -> Draft:
     problems: defaultdict[str, list[Op]] = defaultdict(list)
     for op in model.ops():
         decision = decided.get(op.identity)
-        if decision and decision.form and op.position is not None:
+        if op.position is None or (decision and decision.form):  # Added or changed by a pass.
             for problem in _kernel_problems(op, model, target):
                 problems[f"{problem}, which is a fault in tflite-quantizer"].append(op)
         if blocker := _blocker(op, target, decision):
@@ -125,7 +125,9 @@ def _kernel_problems(op: Op, model: Model, target: Target) -> Iterator[str]:
         bias = op.operand(row.weights.bias) if row.weights and row.weights.bias else None
         if bias and bias.type != {"a8": "INT32", "a16": "INT64", "dynamic": "FLOAT32"}[kernel]:
             yield "its bias has the wrong type"
-    if activations:
+    if activations and op.kind not in ("QUANTIZE", "DEQUANTIZE"):
+        if not target.has_width(op.kind, int(kernel[1:])):
+            yield f"it has no {kernel} kernel"
         yield from _scale_problems(op, model)
 
 
