@@ -39,6 +39,7 @@ setup(
         "ml-dtypes>=0.4",
         "numpy>=1.26",
         "tflite>=2.18",
+        "threadpoolctl>=3.5",
         "tqdm>=4.66",
     ],
     extras_require={

@@ -4,6 +4,7 @@ solver, which makes it several times slower on large matrices."""
 import numpy as np
 
 from tflite_quantizer.algorithms.grid import Floats
+from tflite_quantizer.utils.system.threads import matmul
 
 SMALL = 96
 
@@ -27,6 +28,6 @@ def _factor(a: Floats, lower: Floats, inverse: Floats) -> None:
     half = a.shape[1] // 2
     first, second = np.s_[:, :half, :half], np.s_[:, half:, half:]
     _factor(a[first], lower[first], inverse[first])
-    below = lower[:, half:, :half] = a[:, half:, :half] @ inverse[first].swapaxes(1, 2)
+    below = lower[:, half:, :half] = matmul(a[:, half:, :half], inverse[first].swapaxes(1, 2))
     _factor(a[second] - below @ below.swapaxes(1, 2), lower[second], inverse[second])
-    inverse[:, half:, :half] = -inverse[second] @ (below @ inverse[first])
+    inverse[:, half:, :half] = matmul(-inverse[second], matmul(below, inverse[first]))

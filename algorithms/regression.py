@@ -11,6 +11,7 @@ import numpy as np
 from tflite_quantizer.algorithms.cholesky import factor
 from tflite_quantizer.algorithms.grid import Floats
 from tflite_quantizer.algorithms.inputs import Inputs
+from tflite_quantizer.utils.system.threads import in_order, matmul
 
 UNDONE = 0.7  # The share of x - y to aim for. All of it would fit the samples too closely.
 MAX_ENERGY = 16.0  # Of one vector, in medians.
@@ -61,7 +62,12 @@ class Moments:
             np.multiply(actual, shrink, out=actual),
         )
         transposed = actual.swapaxes(1, 2)
-        sums = [shrink.T @ actual, shrink.T @ drift, transposed @ actual, transposed @ drift]
+        # The symmetric product is half the work of the other, if it stays in one piece.
+        products = in_order(
+            lambda side: transposed @ side if side is actual else matmul(transposed, side),
+            (actual, drift),
+        )
+        sums = [shrink.T @ actual, shrink.T @ drift, *products]
         self._sums = [a + b for a, b in zip(self._sums, sums, strict=True)] if self._sums else sums
         self.count += float((shrink**2).sum())
 
@@ -100,11 +106,10 @@ class Regression:
 
     def aim(self, rows: Floats) -> Floats:
         """The float weights to quantize in place of `rows`."""
-        grouped, inverse = (
-            rows.reshape(len(self.hessian), -1, rows.shape[1]),
-            factor(self.hessian)[1],
-        )
-        change = grouped @ self.cross.swapaxes(1, 2) @ inverse.swapaxes(1, 2) @ inverse
+        change = rows.reshape(len(self.hessian), -1, rows.shape[1])
+        inverse = factor(self.hessian)[1]
+        for matrix in (self.cross.swapaxes(1, 2), inverse.swapaxes(1, 2), inverse):
+            change = matmul(change, matrix)
         result: Floats = rows + change.reshape(rows.shape)
         return result
 

@@ -22,6 +22,7 @@ from tflite_quantizer.utils.errors import (
     expect,
     expect_count,
 )
+from tflite_quantizer.utils.system.threads import thread_limit
 
 if TYPE_CHECKING:
     from tflite_quantizer.calibration.calibrate import Calibration
@@ -71,7 +72,8 @@ class Quantizer:
             section: Request(section.source, self._target, rules, io, exact, ties)
             for section, rules in rules_by_section(self._input, recipes).items()
         }
-        models = quantize_sections(requests, self._calibrations(calibration, samples))
+        with thread_limit(self._threads, uses_blas=calibration is not None):
+            models = quantize_sections(requests, self._calibrations(calibration, samples))
         return _flagged(Result(self._input, models, recipes, self._threads))
 
     def auto(
@@ -99,7 +101,8 @@ class Quantizer:
         floors = {"min_sqnr": min_sqnr, "min_agreement": min_agreement, "max_kl": max_kl}
         goal = Goal.of(max_size, **floors, min_metric=min_metric)
         shares = self._calibrations(calibration, samples)
-        result = auto(self._input, shares, self._target, goal, metric)
+        with thread_limit(self._threads, uses_blas=True):
+            result = auto(self._input, shares, self._target, goal, metric)
         return _flagged(replace(result, _threads=self._threads))
 
     def plan(
@@ -146,7 +149,8 @@ class Quantizer:
         expect("resume", resume, Statistics | None, "Statistics")
         if recipe is not None:
             self.plans(recipe)
-        statistics = Routes(self._input).statistics(data, samples)
+        with thread_limit(self._threads):
+            statistics = Routes(self._input).statistics(data, samples)
         return resume.merge(statistics) if resume else statistics
 
     def _calibrations(

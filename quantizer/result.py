@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tflite_quantizer.planning.plan import Plan
 from tflite_quantizer.planning.summary import summarize
@@ -17,6 +17,7 @@ from tflite_quantizer.utils.errors import QuantizerError
 from tflite_quantizer.utils.modelfile.writer import ModelFile
 from tflite_quantizer.utils.system import log
 from tflite_quantizer.utils.system.files import StrPath, atomic_output
+from tflite_quantizer.utils.system.threads import thread_limit
 
 if TYPE_CHECKING:
     from tflite_quantizer.comparison.api import Comparison
@@ -104,11 +105,11 @@ class Result:
 
     def save(self, path: StrPath, overwrite: bool = False) -> None:
         """Write the model. The file appears whole or not at all."""
-        with atomic_output(path, overwrite, self._inputs()) as file, log.step("write"):
-            self._file.write(file, self._threads)
+        with atomic_output(path, overwrite, self._inputs()) as file:
+            self._write(file)
 
     def to_bytes(self) -> bytes:
-        self._file.write(file := io.BytesIO(), self._threads)
+        self._write(file := io.BytesIO())
         return file.getvalue()
 
     def save_recipe(self, path: StrPath, overwrite: bool = False) -> None:
@@ -124,6 +125,7 @@ class Result:
         """How this model differs from its source. The options are those of `compare`."""
         from tflite_quantizer.comparison.api import compare
 
+        options.setdefault("threads", self._threads)
         return compare(self._input, self.to_bytes(), data, **options)
 
     def summary(self) -> str:
@@ -151,6 +153,11 @@ class Result:
 
     def __repr__(self) -> str:
         return f"<Result: {self._sizes()}>"
+
+    def _write(self, file: BinaryIO) -> None:
+        rotates = any("rotation" in d.steps for p, _ in self._models.values() for d in p.decisions)
+        with thread_limit(self._threads, uses_blas=rotates), log.step("write"):
+            self._file.write(file)
 
     def _sizes(self) -> str:
         before = self.input_size

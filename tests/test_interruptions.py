@@ -23,7 +23,7 @@ STATIC += ["--samples", "4"]
 # Stops in the middle of writing, says so, and goes on at the end of standard input.
 PAUSE = """
 from tflite_quantizer.utils.modelfile.writer import ModelFile
-def write(self, file, threads=None):
+def write(self, file):
     if isinstance(file, io.BytesIO):
         return real(self, file)
     file.write(b"half")

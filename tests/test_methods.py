@@ -1,12 +1,15 @@
 """Every weight algorithm, under every kind of rule, on the real kernels."""
 
+import threading
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter
 from builder import Graph, fb
 from rewrite_models import f32, inputs_for, quality
 from runtimes import LITERT, MICRO, MODELS, find, kinds, ops, run, weight_types
+from threadpoolctl import threadpool_info
 from weight_models import WEIGHT_MODELS
 
 from tflite_quantizer import DataError, ModelError, Quantizer, Rule
@@ -248,3 +251,17 @@ def test_a_static_rotation_refuses_saved_statistics(tmp_path):
     Quantizer(model).calibrate(inputs_for(model)).save(path := tmp_path / "statistics.npz")
     with pytest.raises(DataError, match="samples themselves"):
         quantized(model, Rule.static(), "HADAMARD", path)
+
+
+def test_one_thread_means_one_in_calibration_fitting_and_the_check(monkeypatch):
+    counts, real = set(), Interpreter.__init__
+
+    def spy(self, *arguments, num_threads, **options):
+        counts.update([num_threads], (pool["num_threads"] for pool in threadpool_info()))
+        assert threading.current_thread() is threading.main_thread()
+        real(self, *arguments, num_threads=num_threads, **options)
+
+    monkeypatch.setattr(Interpreter, "__init__", spy)
+    model = WEIGHT_MODELS["FULLY_CONNECTED"]["plain"]()
+    result = quantized(model, Rule.static(), "GPTQ", inputs_for(model), threads=1)
+    assert result.plan.check and counts == {1}

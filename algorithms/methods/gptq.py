@@ -16,6 +16,7 @@ from tflite_quantizer.algorithms.grid import PER_CHANNEL, Floats, Spec, UniformQ
 from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.algorithms.methods import mse
 from tflite_quantizer.algorithms.registry import Algorithm, register
+from tflite_quantizer.utils.system.threads import matmul
 
 BATCH = 16  # Columns that are corrected one by one. Wider runs are split and use matrix products.
 MAX_VALUES = 1 << 22  # Rows are solved in slices of about this size.
@@ -107,7 +108,7 @@ class _Rounder:
         return np.ascontiguousarray(by_column[np.argsort(self.order)].T)
 
     def _pass_on(self, source: slice, to: slice) -> None:
-        taken = self.feedback[:, to, source] @ self.errors[source].swapaxes(0, 1)
+        taken = matmul(self.feedback[:, to, source], self.errors[source].swapaxes(0, 1))
         self.codes[to] += taken.swapaxes(0, 1)
 
     def _round(self, start: int, end: int) -> None:
@@ -131,7 +132,7 @@ class _Rounder:
 
 def _refitted(rows: Floats, steps: Floats, scale: Floats, hessian: Floats, spec: Spec) -> Floats:
     """The best scale of each row for the codes that it ended with."""
-    weighted = (steps.reshape(len(hessian), -1, steps.shape[1]) @ hessian).reshape(steps.shape)
+    weighted = matmul(steps.reshape(len(hessian), -1, steps.shape[1]), hessian).reshape(steps.shape)
     fit, norm = (np.einsum("ij,ij->i", weighted, other)[:, None] for other in (rows, steps))
     return spec.storable(np.where(fit > 0, fit / np.maximum(norm, 1e-30), scale))
 

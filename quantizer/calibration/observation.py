@@ -11,15 +11,14 @@ from tflite_quantizer.ops.constants import find_constants
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.utils.graph.ir import Model, Op, Subgraph, Tensor
 from tflite_quantizer.utils.system.progress import Progress
-from tflite_quantizer.utils.system.threads import default_threads, read_ahead
+from tflite_quantizer.utils.system.threads import read_ahead
 
 MAX_CHANNELS = 1 << 15  # Wider tensors, such as a vocabulary's logits, are not worth the memory.
 
 
 def observe(model: Model, calls: Sequence[Call], everything: bool = True) -> dict[Tensor, Observed]:
     """Without `everything`: only the inputs of weight ops, and no histograms."""
-    threads = max(default_threads() - everything, 1)  # Leave a core for the histograms.
-    sweeps = [Sweep(model, *pair, threads) for pair in calls_by_subgraph(model, calls).items()]
+    sweeps = [Sweep(model, *pair) for pair in calls_by_subgraph(model, calls).items()]
     seen: dict[Tensor, Observed] = {}
     total = sum(len(sweep) * len(stage) for sweep in sweeps for stage in sweep.stages())
     with Progress("Calibrating", total, "op") as progress:
@@ -38,7 +37,8 @@ def _observe_subgraph(sweep: Sweep, everything: bool, progress: Progress) -> dic
             for tensor in _activations(stage, () if number else sweep.graph.inputs)
             if tensor not in copies and (everything or tensor in multiplied)
         }
-        for values in read_ahead(sweep.values(observers)):
+        # Histograms keep a core busy.
+        for values in read_ahead(sweep.values(observers), spare_cores=int(everything)):
             for tensor, observer in observers.items():
                 observer.observe(values[tensor])
             progress.advance(len(stage))

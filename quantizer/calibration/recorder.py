@@ -15,6 +15,7 @@ from tflite_quantizer.utils.errors import DataError, unknown
 from tflite_quantizer.utils.graph.codes import Array
 from tflite_quantizer.utils.graph.ir import Signature
 from tflite_quantizer.utils.system.files import StrPath, atomic_output
+from tflite_quantizer.utils.system.threads import thread_limit
 
 
 class Recorder:
@@ -51,7 +52,8 @@ class Recorder:
             feeds[name] = binding.converted(value.reshape(shape), name, tensor)
         if section not in self._runners:
             source = section.source
-            self._runners[section] = Runner(source.path or source.model, self._threads)
+            with thread_limit(self._threads):
+                self._runners[section] = Runner(source.path or source.model)
         outputs = self._runners[section].run(entry, list(feeds.values()))
         if record:
             self._recording.add(signature, feeds)

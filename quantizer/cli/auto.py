@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_calibration(parser, required=True)
     options.add_output(parser, "a file or folder (default: MODEL_auto beside the model)")
     options.add_target(parser)
+    options.add_threads(parser)
     goals = parser.add_argument_group(
         "goal", "a size for the best model, or a floor for the smallest"
     )
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> options.Output:
-    quantizer = Quantizer(arguments.model, arguments.target)
+    quantizer = Quantizer(arguments.model, arguments.target, threads=arguments.threads)
     output = options.output_path(arguments.output, arguments.model, "auto")
     recipe = output.with_suffix(".recipe.json")
     written = [path for path in (output, recipe, arguments.html) if path]

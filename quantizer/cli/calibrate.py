@@ -12,11 +12,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_calibration(parser, required=True)
     options.add_output(parser, "the statistics file to write", required=True)
+    options.add_threads(parser)
 
 
 def run(arguments: argparse.Namespace) -> options.Output:
     check_output(arguments.output, arguments.overwrite, [arguments.model, *arguments.calibration])
-    quantizer = Quantizer(arguments.model)
+    quantizer = Quantizer(arguments.model, threads=arguments.threads)
     statistics = quantizer.calibrate(arguments.calibration, samples=arguments.samples)
     statistics.save(arguments.output, arguments.overwrite)
     tensors, samples = len(statistics.tensors), statistics.samples

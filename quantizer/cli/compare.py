@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--top", type=options.positive, default=5, metavar="N", help="layers to print (default: 5)")
     add("--logits", action="store_const", const=True, help="the outputs are logits")
-    add("--threads", type=options.positive, metavar="N", help="for latency (default: up to 4)")
+    options.add_threads(parser)
     add("--html", type=Path, metavar="PAGE", help="write a report")
     add("--model-explorer", type=Path, metavar="JSON", help="write node data for Model Explorer")
     add("--overwrite", action="store_true", help="replace existing outputs")

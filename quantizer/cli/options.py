@@ -29,6 +29,10 @@ def add_output(parser: argparse.ArgumentParser, what: str, required: bool = Fals
     parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
 
 
+def add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=positive, metavar="N", help="default: up to 4")
+
+
 def add_recipe(parser: argparse.ArgumentParser, default: str | None) -> None:
     parser.add_argument(
         "--recipe",

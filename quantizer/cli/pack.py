@@ -19,7 +19,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser, output: str) -> None:
         metavar="OLD",
         help="for an update, the very file on the device: if it came in a pack, the unpacked one",
     )
-    parser.add_argument("--threads", type=options.positive, metavar="N", help="default: up to 4")
+    options.add_threads(parser)
 
 
 def describe(arguments: argparse.Namespace, report: PackReport | UnpackReport) -> options.Output:

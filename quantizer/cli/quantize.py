@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="METHOD",
         help=f"how activation ranges are chosen: {', '.join(RANGE_METHODS)}",
     )
-    parser.add_argument("--threads", type=options.positive, metavar="N", help="default: up to 4")
+    options.add_threads(parser)
 
 
 def run(arguments: argparse.Namespace) -> options.Output:

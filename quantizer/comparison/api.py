@@ -23,6 +23,7 @@ from tflite_quantizer.ops.macs import mac_shares
 from tflite_quantizer.source import Input, ModelLike, ModelSection, Source, open_input
 from tflite_quantizer.utils.errors import DataError, ModelError, expect, expect_count
 from tflite_quantizer.utils.system.files import StrPath, atomic_output
+from tflite_quantizer.utils.system.threads import thread_limit
 
 if TYPE_CHECKING:
     from tflite_quantizer.comparison.charts import Point
@@ -83,12 +84,11 @@ def compare(
     Outputs are compared on the first `samples` of `data`, or without data on random inputs.
     Layers are compared on the first `layer_samples` of those; 0 leaves them out.
     `metric(expected, actual)` is averaged over the samples of each output. `logits` says whether
-    the outputs are logits, where their names do not. `threads` is for the timed runs. Of a
-    container, the largest model that the data has samples for is compared.
+    the outputs are logits, where their names do not. Of a container, the largest model
+    that the data has samples for is compared.
     """
     require_runtime()
     expect_count("samples", samples, DataError)
-    expect_count("threads", threads)
     expect("layer_samples", layer_samples, Integral, "a whole number", DataError)
     if layer_samples < 0:
         raise DataError(f"layer_samples cannot be negative, and is {layer_samples}")
@@ -102,7 +102,8 @@ def compare(
         )
     elif not (calls := list(found[section].calls)):
         raise DataError("a comparison needs samples, and saved statistics hold none")
-    comparison = compare_on(before, after, calls, layer_samples, metric, logits, threads)
+    with thread_limit(threads):
+        comparison = compare_on(before, after, calls, layer_samples, metric, logits)
     return replace(comparison, random_inputs=data is None)
 
 
@@ -122,11 +123,10 @@ def compare_on(
     layer_samples: int = LAYER_SAMPLES,
     metric: Metric | None = None,
     logits: bool | None = None,
-    threads: int | None = None,
 ) -> Comparison:
     for entry in {call.entry for call in calls}:  # Ahead of the long part.
         counterpart(entry, before.model, after.model)
-    runs = TimedRun(before, threads), TimedRun(after, threads)
+    runs = TimedRun(before), TimedRun(after)
     (scored,) = Evaluator(before.model, calls, runs[0], metric, logits).scores(after.model, runs[1])
     sides = _side(before, runs[0].speed), _side(after, runs[1].speed)
     first = first_calls(calls, layer_samples)

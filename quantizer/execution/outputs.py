@@ -43,14 +43,13 @@ class TimedRun:
 
     speed: Speed
 
-    def __init__(self, source: Source, threads: int | None = None) -> None:
+    def __init__(self, source: Source) -> None:
         content = source.data.base
         is_whole = isinstance(content, bytes) and len(content) == source.size
         self._file = source.path or (content if isinstance(content, bytes) and is_whole else None)
-        self._threads = threads
 
     def __call__(self, model: Model, calls: Sequence[Call]) -> Outputs:
-        runner, seconds = Runner(self._file or model, self._threads), []
+        runner, seconds = Runner(self._file or model), []
         with Progress("Running", len(calls), "sample") as progress:
             for number, call in enumerate(calls):
                 entry, graph = call.entry, model.subgraphs[call.entry.subgraph]

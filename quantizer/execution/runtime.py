@@ -13,7 +13,7 @@ from tflite_quantizer.utils.graph.codes import Array
 from tflite_quantizer.utils.graph.ir import Model, Signature
 from tflite_quantizer.utils.modelfile.writer import lay_out
 from tflite_quantizer.utils.system.scratch import keep_freed_memory
-from tflite_quantizer.utils.system.threads import default_threads
+from tflite_quantizer.utils.system.threads import thread_count
 
 
 class RunError(ModelError):
@@ -38,17 +38,15 @@ def require_runtime() -> Any:
 class Runner:
     """A loaded model, on XNNPACK where that has the op. Its variables persist between runs."""
 
-    def __init__(self, model: Model | Path | bytes, threads: int | None = None) -> None:
+    def __init__(self, model: Model | Path | bytes) -> None:
         litert = require_runtime()
         if isinstance(model, Model):
-            model = lay_out(model).to_bytes(threads)
+            model = lay_out(model).to_bytes()
         given = {"model_path": str(model)} if isinstance(model, Path) else {"model_content": model}
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                self._interpreter = litert.Interpreter(
-                    **given, num_threads=threads or default_threads()
-                )
+                self._interpreter = litert.Interpreter(**given, num_threads=thread_count())
         except (ValueError, RuntimeError) as error:
             raise RunError(f"LiteRT cannot load the model: {_first_line(error)}") from None
         self._signature_runners: dict[str, Any] = {}

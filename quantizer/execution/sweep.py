@@ -30,9 +30,7 @@ def nameless_entry(index: int, graph: Subgraph) -> Signature:
     return Signature(None, index, inputs, outputs)
 
 
-def standalone(
-    model: Model, graph: Subgraph, beside: Iterable[Signature] = (), threads: int | None = None
-) -> Runner:
+def standalone(model: Model, graph: Subgraph, beside: Iterable[Signature] = ()) -> Runner:
     """`graph` as the main subgraph of a model that holds only what it and `beside` call."""
     graphs, signatures = [*model.subgraphs], []
     for entry in beside:
@@ -47,7 +45,7 @@ def standalone(
             needed.add(index)
             unvisited += [callee for op in graphs[index].ops for callee in op.callees]
     kept = tuple(graphs[i] if i in needed else _EMPTY for i in range(max(needed) + 1))
-    return Runner(Model(kept, tuple(signatures)), threads)
+    return Runner(Model(kept, tuple(signatures)))
 
 
 def _setup(model: Model, index: int) -> list[Op]:
@@ -108,10 +106,7 @@ def _nbytes(tensor: Tensor) -> int:
 class Sweep:
     """Ask for tensors in the order in which they are computed. The sweep never goes back."""
 
-    def __init__(
-        self, model: Model, index: int, calls: Sequence[Call], threads: int | None = None
-    ) -> None:
-        self._threads = threads
+    def __init__(self, model: Model, index: int, calls: Sequence[Call]) -> None:
         self.model, self.index, self.graph = model, index, model.subgraphs[index]
         self._calls = calls
         self._layout = constant_ops(self.graph)
@@ -192,7 +187,7 @@ class Sweep:
         fed = self._live[0] if self._live else {}
         stage = cut(self.graph, ops, self._layout, lasting | dict.fromkeys(computed), fed)
         self._next, spool = end, Spool()
-        runner = standalone(self.model, stage, (), self._threads) if stage.outputs else None
+        runner = standalone(self.model, stage) if stage.outputs else None
         for number, live in enumerate(self._live):
             values = {t: live[t].load() for t in (*stage.inputs, *wanted) if t in live}
             if runner:
@@ -214,7 +209,7 @@ class Sweep:
             self.graph.inputs,
         )
         others = {c.entry.key: c.entry for c in self._calls if c.entry.subgraph != self.index}
-        runner = standalone(self.model, stage, others.values(), self._threads)
+        runner = standalone(self.model, stage, others.values())
         samples = enumerate(self._live)
         for call in self._calls:
             if call.entry.subgraph != self.index:

@@ -19,7 +19,7 @@ ROUNDING_SLACK = 1 + 1 / 32  # For float32's own rounding, when the base was mad
 
 
 def choose_grids(
-    data: Bytes, spans: Sequence[ByteRange], weight: float, noise_floor: float, threads: int | None
+    data: Bytes, spans: Sequence[ByteRange], weight: float, noise_floor: float
 ) -> dict[ByteRange, Grid]:
     """A span that gets no grid is stored without loss."""
     lossy = [span for span in spans if span.is_lossy]
@@ -28,7 +28,7 @@ def choose_grids(
     def measure(span: ByteRange) -> None:
         spreads[span] = measure_spread(span.of(data).view("<f4"))
 
-    run_tasks([Task(span.size, partial(measure, span)) for span in lossy], "Measuring", threads)
+    run_tasks([Task(span.size, partial(measure, span)) for span in lossy], "Measuring")
     typical = {
         model: _typical([span.size for span in lossy if span.model == model])
         for model in {span.model for span in lossy}

@@ -20,10 +20,10 @@ from tflite_quantizer.packs.spans import ByteRange, find_spans
 from tflite_quantizer.packs.tiles import Grid, encode_exact, encode_floats, energy, peak
 from tflite_quantizer.source import ModelLike, open_bytes
 from tflite_quantizer.utils.decibels import decibels
-from tflite_quantizer.utils.errors import expect, expect_count
+from tflite_quantizer.utils.errors import expect
 from tflite_quantizer.utils.system.files import StrPath, atomic_output, release
 from tflite_quantizer.utils.system.progress import Progress
-from tflite_quantizer.utils.system.threads import in_order
+from tflite_quantizer.utils.system.threads import in_order, thread_limit
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +58,6 @@ def pack(
     Float weights get ADAQUANT's levels for `weight`, and more until their rounding noise is at
     least `noise_floor` dB below them. All else, and all of a quantized model, is kept exactly.
     """
-    expect_count("threads", threads)
     for name, value in (("weight", weight), ("noise_floor", noise_floor)):
         expect(name, value, Real, "a number")
     check_options(weight, noise_floor)
@@ -67,15 +66,16 @@ def pack(
     layout.check_limits(max(data.size, old.size))
     spans = find_spans(data, str(model) if path else "the model")
     old_spans = [] if base is None else find_spans(old, str(base) if base_path else "the base")
-    with atomic_output(output, overwrite, [p for p in (path, base_path) if p]) as file:
-        grids = choose_grids(data, spans, weight, noise_floor, threads)
+    inputs = filter(None, (path, base_path))
+    with thread_limit(threads), atomic_output(output, overwrite, inputs) as file:
+        grids = choose_grids(data, spans, weight, noise_floor)
         parts = cover(spans, match_spans(data, spans, old, old_spans), data.size, old.size)
         jobs = (
             _Job(span, start, shifts, grids.get(span))
             for span, shifts in parts
             for start in range(span.start, span.end, TILE_BYTES)
         )
-        return _write(file, in_order(partial(_encode, data, old), jobs, threads), data.size, old)
+        return _write(file, in_order(partial(_encode, data, old), jobs), data.size, old)
 
 
 def _encode(data: Bytes, base: Bytes, job: _Job) -> _Tile:

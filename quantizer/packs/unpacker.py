@@ -9,10 +9,9 @@ from tflite_quantizer.packs.format import COPY, TILE_BYTES, Bytes, Pack, PackErr
 from tflite_quantizer.packs.report import UnpackReport
 from tflite_quantizer.packs.tiles import decode
 from tflite_quantizer.source import ModelLike, open_bytes
-from tflite_quantizer.utils.errors import expect_count
 from tflite_quantizer.utils.system.files import StrPath, atomic_output, release
 from tflite_quantizer.utils.system.progress import Progress
-from tflite_quantizer.utils.system.threads import in_order
+from tflite_quantizer.utils.system.threads import in_order, thread_limit
 
 
 def unpack(
@@ -24,23 +23,25 @@ def unpack(
     threads: int | None = None,
 ) -> UnpackReport:
     """Write the model in a pack. An update needs the `base` that it was packed against."""
-    expect_count("threads", threads)
     path, data = open_bytes(packed)
     base_path, old = open_bytes(b"" if base is None else base)
     pack = layout.read_pack(data)
     if pack.base_size:
         _check_base(pack, None if base is None else old)
-    with atomic_output(output, overwrite, [p for p in (path, base_path) if p]) as file:
-        for tile in model_tiles(pack, old, threads):
+    with (
+        thread_limit(threads),
+        atomic_output(output, overwrite, [p for p in (path, base_path) if p]) as file,
+    ):
+        for tile in model_tiles(pack, old):
             file.write(tile.data)
     return UnpackReport(data.size, pack.size, pack.model_hash.hex())
 
 
-def model_tiles(pack: Pack, base: Bytes, threads: int | None) -> Iterator[Bytes]:
+def model_tiles(pack: Pack, base: Bytes) -> Iterator[Bytes]:
     """The model from start to end. Raises after the last tile if its hash is wrong."""
     digest = layout.new_hash()
     with Progress("Unpacking", pack.size, "B") as progress:
-        for tile in in_order(partial(_decode, base), _tile_records(pack), threads):
+        for tile in in_order(partial(_decode, base), _tile_records(pack)):
             digest.update(tile)
             yield tile
             release(tile)

@@ -16,7 +16,7 @@ with instrumented():
     from tflite_quantizer.packs.unpacker import model_tiles
 
 FIRST = read_pack(np.fromfile(Path(__file__).parent.parent / "data/version1.pack", np.uint8))
-BASE = np.concatenate(list(model_tiles(FIRST, np.empty(0, np.uint8), 1)))
+BASE = np.concatenate(list(model_tiles(FIRST, np.empty(0, np.uint8))))
 
 
 def decode(data):
@@ -25,7 +25,7 @@ def decode(data):
     with contextlib.suppress(PackError):
         pack = read_pack(np.frombuffer(sealed, np.uint8))
         if pack.base_size in (0, BASE.size):
-            assert sum(map(len, model_tiles(pack, BASE, 1))) == pack.size
+            assert sum(map(len, model_tiles(pack, BASE))) == pack.size
 
 
 if __name__ == "__main__":

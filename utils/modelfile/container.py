@@ -159,7 +159,7 @@ class ContainerFile:
             end += -end % BLOCK + (model.size if model else section.end - section.start)
         return end + self._tail().size
 
-    def write(self, file: BinaryIO, threads: int | None = None) -> None:
+    def write(self, file: BinaryIO) -> None:
         """Write to an empty file."""
         front = bytearray(self.original.data[: self.original.header_end])
         file.write(front)
@@ -168,7 +168,7 @@ class ContainerFile:
             file.write(bytes(-file.tell() % BLOCK))
             start = file.tell()
             if model := self.changes.get(section):
-                model.write(file, threads)
+                model.write(file)
             else:
                 _copy(self.original.content(section), file)
             moved[section] = replace(section, start=start, end=file.tell())

@@ -46,11 +46,11 @@ class ModelFile:
     def size(self) -> int:
         return self.layout.size + len(self.archive or b"")
 
-    def to_bytes(self, threads: int | None = None) -> bytes:
-        self.write(file := io.BytesIO(), threads)
+    def to_bytes(self) -> bytes:
+        self.write(file := io.BytesIO())
         return file.getvalue()
 
-    def write(self, file: BinaryIO, threads: int | None = None) -> None:
+    def write(self, file: BinaryIO) -> None:
         """Write at the file's position, and leave that at the end of the model."""
         start, lock = file.tell(), threading.Lock()
         places = {id(place.data): place for place in self.layout.placements}
@@ -79,7 +79,7 @@ class ModelFile:
         pending = (p.data for p in self.layout.placements if isinstance(p.data, Pending))
         for make_tasks in dict.fromkeys(data.tasks for data in pending):
             tasks += make_tasks(sink)
-        run_tasks(tasks, "Writing", threads)
+        run_tasks(tasks, "Writing")
         file.seek(start + self.layout.size - 1)
         file.write(b"\0")
         if self.archive:
