@@ -1,14 +1,13 @@
 """Algorithms by the keys that recipes use."""
 
 import importlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
 from tflite_quantizer.algorithms.grid import Floats, Spec, UniformQuantParams
-from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.utils.errors import RecipeError, unknown
 
 MIN_MAX = "min_max_uniform_quantize"
@@ -24,11 +23,11 @@ class Algorithm:
     """
 
     key: str
-    choose: Callable[[Floats, Spec, Inputs | None], UniformQuantParams]
+    choose: Callable[..., UniformQuantParams]  # Of rows, a `Spec`, `Inputs` or None, and options.
     aliases: tuple[str, ...] = ()
     uses: Literal["importance", "hessian"] | None = None  # The statistics to collect for it.
     needs_data: bool = False
-    # An exact change to the float model that comes first: see `quantizer/rewrites`.
+    # An exact change to the float model that comes first: see `quantizer/passes`.
     prepares: Literal["scaling", "rotation"] | None = None
     # If it picks each weight's width: whether a grid will do, given some rows, the span of all
     # values and the rule's options.
@@ -38,6 +37,22 @@ class Algorithm:
     # The grid spans each group and depends on its extremes alone, so nothing is ever clipped.
     from_extremes: bool = False
     keeps_values: bool = False  # It needs the weights as they are, so no rewrite may touch them.
+    # The options that a recipe may set, with their defaults. `choose` gets `options` by keyword.
+    # `plan_options` are for `suffices` and for the pass that `prepares`.
+    options: Mapping[str, float] = field(default_factory=dict)
+    plan_options: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def defaults(self) -> dict[str, float]:
+        return {**self.options, **self.plan_options}
+
+    def configured(self, given: Iterable[tuple[str, Any]]) -> "Algorithm":
+        """With a rule's options in place of the defaults."""
+        if not self.defaults:
+            return self
+        values = self.defaults | {name: value for name, value in given if value is not None}
+        choose = partial(self.choose, **{name: values[name] for name in self.options})
+        return replace(self, choose=choose, plan_options={n: values[n] for n in self.plan_options})
 
 
 _ALGORITHMS: dict[str, Algorithm] = {}
@@ -72,6 +87,12 @@ def find(key: str, others: tuple[str, ...] = ()) -> Algorithm:
     raise RecipeError(unknown("algorithm", key, [*_ALGORITHMS, *others]))
 
 
+def all_options() -> dict[str, float]:
+    """Of every registered algorithm, with their defaults."""
+    _import_methods()
+    return dict(sorted(item for a in _ALGORITHMS.values() for item in a.defaults.items()))
+
+
 def _composed(first: Algorithm, second: Algorithm) -> Algorithm:
     if first.prepares is None:
         raise RecipeError(f"{first.key} neither scales nor rotates, so it cannot come before '+'")
@@ -79,5 +100,6 @@ def _composed(first: Algorithm, second: Algorithm) -> Algorithm:
         second,
         key=f"{first.key}+{second.key}",
         prepares=first.prepares,
+        plan_options={**first.plan_options, **second.plan_options},
         needs_data=second.needs_data or first.prepares == "scaling",
     )

@@ -137,7 +137,7 @@ def quantize_array(
     With `block_size`, each channel is cut into blocks along the last of the other axes, and
     `axis` defaults to 0.
     """
-    values, method = np.asarray(array), registry.find(algorithm)
+    values, method = np.asarray(array), registry.find(algorithm).configured(())
     if bits not in range(2, 9):
         raise QuantizerError(f"bits must be from 2 to 8, not {bits!r}")
     if not values.size or not np.can_cast(values.dtype, np.float64, "same_kind"):

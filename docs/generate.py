@@ -80,7 +80,7 @@ def level(keys, **details):
 def recipe_schema():
     def tensor(bits, options):
         return {"required": ["num_bits"]} | level(
-            json_format.TENSOR_KEYS,
+            json_format.TENSOR_KEYS | json_format.option_keys(),
             num_bits={"enum": bits},
             granularity={"enum": list(rule.GRANULARITIES)},
             dtype={"enum": ["INT", "UINT", "FLOAT"]},
@@ -91,7 +91,7 @@ def recipe_schema():
     methods = level(json_format.ACTIVATION_OPTION_KEYS, range_method={"enum": list(RANGE_METHODS)})
     config = level(
         json_format.OP_CONFIG_KEYS,
-        weight_tensor_config=tensor([*rule.WEIGHT_BITS, 16], level(json_format.OPTION_KEYS)),
+        weight_tensor_config=tensor([*rule.WEIGHT_BITS, 16], level(json_format.option_keys())),
         activation_tensor_config=tensor([8, 16], methods),
         compute_precision={"enum": ["INTEGER", "FLOAT"]},
         min_weight_elements={"minimum": 0},

@@ -172,6 +172,7 @@ def _flagged(result: Result) -> Result:
 def _recipes(recipe: RecipeLike, algorithm: str | None, ranges: str | None) -> Recipes:
     def adjusted(rule: Rule) -> Rule:
         rule = rule.with_algorithm(algorithm) if algorithm else rule
+        rule.check_options()
         return rule.with_ranges(ranges) if ranges else rule
 
     return {key: tuple(map(adjusted, rules)) for key, rules in load_recipes(recipe).items()}

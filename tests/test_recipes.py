@@ -16,6 +16,7 @@ from tflite_quantizer import (
     load_recipe,
     recipe_names,
 )
+from tflite_quantizer.algorithms import Algorithm, quantize_array, register, registry
 from tflite_quantizer.recipe.json_format import rule_to_json
 
 FC = "FULLY_CONNECTED"
@@ -214,3 +215,32 @@ def test_a_model_without_weights_is_an_error():
     g = Graph()
     with pytest.raises(RecipeError, match="no op with constant float weights"):
         Quantizer(g.outputs(g.op("TANH", [g.input([4])])).bytes()).quantize()
+
+
+def with_options(algorithm, **options):
+    config = {"num_bits": 8, "granularity": "CHANNELWISE", "algorithm_params": options}
+    return [{"algorithm_key": algorithm, "op_config": {"weight_tensor_config": config}}]
+
+
+def test_an_option_of_another_algorithm_is_refused():
+    quantizer = Quantizer(MODELS / "digits.tflite")
+    with pytest.raises(RecipeError, match="OCTAV has no option max_hadamard_size"):
+        quantizer.quantize(with_options("OCTAV", max_hadamard_size=16))
+    replaced = quantizer.quantize(with_options("HADAMARD", max_hadamard_size=16), algorithm="OCTAV")
+    assert replaced.to_bytes() == quantizer.quantize(with_options("OCTAV")).to_bytes()
+
+
+def test_an_algorithm_declares_and_receives_its_options(monkeypatch):
+    def choose(rows, spec, inputs, slack):
+        return spec.params(rows, slack * np.abs(spec.groups(rows)).max(axis=1) / spec.highest)
+
+    registry.find("min_max")
+    monkeypatch.setattr(registry, "_ALGORITHMS", dict(registry._ALGORITHMS))
+    register(Algorithm("SLACK", choose, options={"slack": 1.0}))
+    quantizer = Quantizer(MODELS / "digits.tflite")
+    plain, slack = (
+        quantizer.quantize(with_options("SLACK", **given)).compare(layer_samples=0).sqnr_db
+        for given in ({}, {"slack": 8})
+    )
+    assert 12 < plain - slack < 24
+    assert quantize_array([1.0, 127.0], algorithm="SLACK").codes.tolist() == [1, 127]

@@ -20,10 +20,7 @@ from tflite_quantizer.algorithms.tiling import Job
 
 def suffices(rows: Floats, span: float, spec: Spec, options: Mapping[str, Any]) -> bool:
     """Whether the grid has the formula's levels, and its noise on `rows` clears the floor."""
-    weight, floor = (
-        options.get("weight", DEFAULT_WEIGHT),
-        options.get("noise_floor", NOISE_FLOOR_DB),
-    )
+    weight, floor = options["weight"], options["noise_floor"]
     check_options(weight, floor)
     if spec.bits < formula_bits(span, weight=weight):
         return False
@@ -33,6 +30,11 @@ def suffices(rows: Floats, span: float, spec: Spec, options: Mapping[str, Any]) 
 
 
 ALGORITHM = Algorithm(
-    "ADAQUANT", min_max.choose, suffices=suffices, asymmetric=True, from_extremes=True
+    "ADAQUANT",
+    min_max.choose,
+    suffices=suffices,
+    asymmetric=True,
+    from_extremes=True,
+    plan_options={"weight": DEFAULT_WEIGHT, "noise_floor": NOISE_FLOOR_DB},
 )
 register(ALGORITHM)

@@ -50,5 +50,6 @@ register(
         octav.choose,
         aliases=("HADAMARD_ROTATION", "HADAMARD"),
         prepares="rotation",
+        plan_options={"max_hadamard_size": 0},  # 0 leaves it to the size of the model.
     )
 )

@@ -90,8 +90,8 @@ def _size(decision: Decision, default_limit: int) -> int:
     is_matrix = source and group_count(decision, source) == 1
     if not (is_table or is_matrix) or others or weight.flipped or weight.axis == len(shape) - 1:
         return 0
-    limit = dict(form.options if form else ()).get("max_hadamard_size") or default_limit
-    return min(shape[-1] & -shape[-1], 1 << int(str(limit)).bit_length() - 1)
+    limit = (form and form.method.plan_options.get("max_hadamard_size")) or default_limit
+    return min(shape[-1] & -shape[-1], 1 << int(limit).bit_length() - 1)
 
 
 def _matrix(size: int, inverse: bool) -> Floats:

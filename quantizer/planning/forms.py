@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from tflite_quantizer.algorithms import float16, registry
+from tflite_quantizer.algorithms import float16
 from tflite_quantizer.algorithms.grid import (
     MAX_BLOCK_SCALE,
     MIN_BLOCK_SCALE,
@@ -131,7 +131,7 @@ def preferred_form(
         return replace(form, bits=8), Reason.DEPTHWISE
     if layout.use == "depthwise" and not form.activations and target.has_float16:
         is_dynamic = form.mode == "dynamic"
-        if registry.find(form.algorithm).keeps_values:
+        if form.method.keeps_values:
             return replace(form, mode="weight_only"), Reason.SLOW_DYNAMIC if is_dynamic else None
         return FLOAT16, Reason.SLOW_DEPTHWISE if is_dynamic else Reason.DEPTHWISE
     looked_up = without_activations(form)
@@ -146,8 +146,7 @@ def preferred_form(
 
 def adapted_form(op: Op, weights: Sequence[Weight], form: Form, target: Target) -> Form:
     """`form` at the narrowest width that will do, if its algorithm picks widths."""
-    suffices = None if form.is_float16 else registry.find(form.algorithm).suffices
-    if suffices is None or not weights:
+    if form.is_float16 or not weights or (suffices := form.method.suffices) is None:
         return form
     samples = [(w.constant.sample(SAMPLED_ROWS, w.axis), w.span()) for w in weights]
     for bits in WEIGHT_BITS:
@@ -156,7 +155,7 @@ def adapted_form(op: Op, weights: Sequence[Weight], form: Form, target: Target) 
         if (
             candidate
             and is_same_mode
-            and all(suffices(*s, candidate.spec, dict(form.options)) for s in samples)
+            and all(suffices(*s, candidate.spec, form.method.plan_options) for s in samples)
         ):
             return candidate
     return (
@@ -169,7 +168,7 @@ def adapted_form(op: Op, weights: Sequence[Weight], form: Form, target: Target) 
 def with_full_range(op: Op, form: Form) -> Form:
     """Allow the most negative code where it is safe. Dynamic matrix products get -8 wrong, and a
     table may share its weights with one. Kernels on ARM assume that -128 never occurs."""
-    if form.is_float16 or not registry.find(form.algorithm).full_range:
+    if form.is_float16 or not form.method.full_range:
         return form
     is_safe = form.mode == "weight_only" or (
         form.bits == 4 and (form.activations or row_of(op).is_convolution)

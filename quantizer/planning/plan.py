@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from tflite_quantizer.algorithms import registry
 from tflite_quantizer.algorithms.registry import Algorithm
 from tflite_quantizer.ops.constants import Constant
 from tflite_quantizer.planning.reasons import Reason
@@ -47,7 +46,7 @@ class Decision:
         """The one that chooses its integer weights, if it has any."""
         if self.form is None or self.form.is_float16 or not self.weights:
             return None
-        return registry.find(self.form.algorithm)
+        return self.form.method
 
     @property
     def is_static(self) -> bool:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tflite_quantizer.algorithms import registry
 from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL
 from tflite_quantizer.algorithms.grid import PER_TENSOR, Floats
 from tflite_quantizer.ops.constants import Constant
@@ -54,7 +53,7 @@ class Weight:
             return self.constant.key
         grouping = None
         # Statistics are for the columns, so with them even a lone scale depends on the axis.
-        if form.block != PER_TENSOR or registry.find(form.algorithm).uses:
+        if form.block != PER_TENSOR or form.method.uses:
             grouping = (math.prod(self.constant.shape[: self.axis]), self.channels)
         return (self.constant.key, grouping, form.spec, form.algorithm, form.options)
 

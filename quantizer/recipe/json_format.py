@@ -8,7 +8,7 @@ from typing import Any
 
 from tflite_quantizer.algorithms.activations.ranges import DEFAULT_RANGE_METHOD
 from tflite_quantizer.algorithms.grid import PER_TENSOR
-from tflite_quantizer.algorithms.registry import MIN_MAX
+from tflite_quantizer.algorithms.registry import MIN_MAX, all_options
 from tflite_quantizer.recipe.rule import (
     ANY_OP,
     BLOCK_SIZES,
@@ -45,11 +45,6 @@ OP_CONFIG_KEYS: Keys = {
     "skip_checks": (bool, False),
     "min_weight_elements": (int, 0),
 }
-OPTION_KEYS: Keys = {
-    "max_hadamard_size": (int, None),
-    "weight": (float, None),
-    "noise_floor": (float, None),
-}
 ACTIVATION_OPTION_KEYS: Keys = {"range_method": (str, DEFAULT_RANGE_METHOD)}
 TENSOR_KEYS: Keys = {
     "num_bits": (int, None),
@@ -58,7 +53,6 @@ TENSOR_KEYS: Keys = {
     "dtype": (str, "INT"),
     "algorithm_params": (dict, {}),
     "block_size": (int, 0),
-    **OPTION_KEYS,
 }
 _TYPE_NAMES = {
     str: "a string",
@@ -67,6 +61,11 @@ _TYPE_NAMES = {
     int: "a whole number",
     float: "a number",
 }
+
+
+def option_keys() -> Keys:
+    """The algorithms' options. Older recipes have them beside `num_bits`."""
+    return {name: (type(default), None) for name, default in all_options().items()}
 
 
 def _fields(given: object, keys: Keys, where: str) -> Json:
@@ -93,7 +92,7 @@ def _fields(given: object, keys: Keys, where: str) -> Json:
 
 
 def _tensor_config(given: object, where: str) -> Json:
-    config = _fields(given, TENSOR_KEYS, where)
+    config = _fields(given, {**TENSOR_KEYS, **option_keys()}, where)
     if config["num_bits"] is None:
         raise RecipeError(f"{where} needs num_bits")
     if size := config["block_size"]:  # The older spelling, which overrides the granularity.
@@ -143,7 +142,7 @@ def _form(algorithm: str, config: Json) -> Form:
         raise RecipeError("weights are signed; use dtype INT, with symmetric false for zero points")
     if mode != "weight_only" and config["explicit_dequantize"]:
         raise RecipeError("explicit_dequantize means float kernels; set compute_precision FLOAT")
-    listed = _fields(weights["algorithm_params"], OPTION_KEYS, "algorithm_params")
+    listed = _fields(weights["algorithm_params"], option_keys(), "algorithm_params")
     merged = {key: weights[key] if value is None else value for key, value in listed.items()}
     options = tuple((key, value) for key, value in merged.items() if value is not None)
     if any(not 0 <= value < math.inf for _, value in options):

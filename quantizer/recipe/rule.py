@@ -99,6 +99,11 @@ class Form:
         return self.algorithm == FLOAT_CASTING
 
     @property
+    def method(self) -> registry.Algorithm:
+        """The algorithm of its integer weights, with its options."""
+        return registry.find(self.algorithm).configured(self.options)
+
+    @property
     def spec(self) -> Spec:
         return Spec(self.bits, self.block, self.symmetric, self.full_range)
 
@@ -230,13 +235,12 @@ class Rule:
     def needs_data(self) -> bool:
         if self.form is None or self.form.is_float16:
             return False
-        return bool(self.form.activations) or registry.find(self.form.algorithm).needs_data
+        return bool(self.form.activations) or self.form.method.needs_data
 
     @property
     def uses_data(self) -> bool:
-        is_integer = self.form is not None and not self.form.is_float16
         return self.needs_data or bool(
-            self.form and is_integer and registry.find(self.form.algorithm).uses
+            self.form and not self.form.is_float16 and self.form.method.uses
         )
 
     def with_algorithm(self, key: str) -> "Rule":
@@ -244,7 +248,15 @@ class Rule:
         key = _algorithm(key)
         if self.form is None or self.form.is_float16:
             return self
-        return replace(self, form=replace(self.form, algorithm=key))
+        stale = self.form.method.defaults.keys() - registry.find(key).defaults.keys()
+        options = tuple(option for option in self.form.options if option[0] not in stale)
+        return replace(self, form=replace(self.form, algorithm=key, options=options))
+
+    def check_options(self) -> None:
+        """Once the algorithm is final, since `with_algorithm` may bring the one that takes them."""
+        for name, _ in self.form.options if self.form else ():
+            if self.form and name not in self.form.method.defaults:
+                raise RecipeError(f"{self.form.algorithm} has no option {name}; remove it")
 
     def with_ranges(self, method: str) -> "Rule":
         """This rule with another way to choose the ranges of its activations, if it has any."""

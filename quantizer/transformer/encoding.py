@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tflite_quantizer.algorithms import registry
 from tflite_quantizer.algorithms.float16 import to_float16
 from tflite_quantizer.algorithms.grid import PER_TENSOR, Floats, UniformQuantParams, WeightError
 from tflite_quantizer.algorithms.inputs import Inputs
@@ -84,7 +83,7 @@ class Encoding:
 
     def _job(self) -> Job:
         weight, form = self.weight, self.form
-        algorithm = registry.find(form.algorithm)
+        algorithm = form.method
         if self.fitted:
             algorithm = replace(algorithm, choose=self.fitted.choose)
         return Job(
