@@ -140,7 +140,8 @@ def test_a_tied_table_is_stored_once(model, recipe, algorithm):
     samples = inputs_for(model, indices_below=128)
     result = Quantizer(model).quantize(recipe, algorithm=algorithm, calibration=samples).to_bytes()
     assert copies(result, [128, 32]) == copies(model, [128, 32])
-    assert min(quality(model, result, samples, runtime) for runtime in LITERT) > 7
+    least = 35 if "wi8" in recipe else 13 if "GPTQ" in algorithm else 9
+    assert min(quality(model, result, samples, runtime) for runtime in LITERT) > least
 
 
 @pytest.mark.parametrize("build", [loop, branches, composite])

@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 from op_models import OP_MODELS, samples_for
+from rounding import on_grid
 from runtimes import LITERT, MICRO, assert_close, find, ops, type_of, unpack
 from weight_models import WEIGHT_MODELS
 
@@ -14,15 +15,16 @@ from tflite_quantizer.targets.profile import find_target
 INTEGER_OPS = [kind for kind, row in OPS.items() if row.a8 or row.a16]
 GRANULARITIES = {"t": "TENSORWISE", "c": "CHANNELWISE"}
 TARGETS = ("cpu", *MICRO)
-# What the right kernels reach at least, by the bits of activations and of weights.
+# What the right kernels reach at least, by the bits of activations and of weights. Weights of
+# fewer than 8 bits lie on their grid already.
 DECIBELS = {
     (8, None): 25,
     (16, None): 55,
     (8, 8): 24,
     (16, 8): 34,
-    (8, 4): 9,
-    (16, 4): 9,
-    (8, 2): 0.5,
+    (8, 4): 24,
+    (16, 4): 34,
+    (8, 2): 24,
 }
 HAVE_WEIGHTS = ("WHILE", "IF", "STABLEHLO_COMPOSITE", "ASSIGN_VARIABLE", "READ_VARIABLE", "PRELU")
 # Uses of an op that its integer kernel lacks.
@@ -33,14 +35,15 @@ STAY_FLOAT = {
 
 
 @cache
-def calibrated(kind, variant):
+def calibrated(kind, variant, grid=None):
     model = (OP_MODELS.get(kind, {}).get(variant) or WEIGHT_MODELS[kind][variant])()
+    model = on_grid(model, *grid) if grid else model
     samples = samples_for(model, kind)
     return model, samples, Quantizer(model).calibrate(samples)
 
 
-def quantized(kind, variant, target, rule):
-    model, _, statistics = calibrated(kind, variant)
+def quantized(kind, variant, target, rule, grid=None):
+    model, _, statistics = calibrated(kind, variant, grid)
     quantizer = Quantizer(model, target)
     return quantizer.quantize([rule], calibration=statistics, io="float32", exact=True).to_bytes()
 
@@ -59,8 +62,8 @@ def types_around(model, kind):
     return {type_of(tensors[index]) for index in (*op.inputs, *op.outputs) if index >= 0}
 
 
-def check_values(kind, variant, result, target, decibels):
-    model, samples, _ = calibrated(kind, variant)
+def check_values(kind, variant, result, target, decibels, grid=None):
+    model, samples, _ = calibrated(kind, variant, grid)
     assert_close(model, result, decibels, samples[0], MICRO if target == "micro" else LITERT)
 
 
@@ -112,20 +115,24 @@ def test_a_cast_makes_codes_where_float_is_ruled_out(variant):
 def test_an_op_with_weights(kind, variant, target, bits, weights):
     weight_bits = int(weights[0])
     rule = Rule.static(weight_bits, GRANULARITIES[weights[1]], activation_bits=bits, operation=kind)
-    result = quantized(kind, variant, target, rule)
+    grid = (weight_bits, GRANULARITIES[weights[1]]) if weight_bits < 8 else None
+    result = quantized(kind, variant, target, rule, grid)
     types = types_around(result, kind)
     assert {f"INT{bits}", f"INT{weight_bits}"} <= types and "FLOAT32" not in types
     # Errors build up over the steps of a sequence.
     decibels = DECIBELS[bits, weight_bits] - (8 if OPS[kind].use == "recurrent" else 0)
-    check_values(kind, variant, result, target, decibels)
+    check_values(kind, variant, result, target, decibels, grid)
 
 
 @pytest.mark.parametrize("bits", [8, 16])
 @pytest.mark.parametrize("weight_bits", [8, 4])
 @pytest.mark.parametrize("kind", WEIGHT_MODELS)
 def test_a_wildcard_finds_a_right_form_for_every_weight_op(kind, weight_bits, bits):
-    result = quantized(kind, "plain", "cpu", Rule.static(weight_bits, activation_bits=bits))
-    check_values(kind, "plain", result, "cpu", DECIBELS[bits, weight_bits] - 4)
+    rule = Rule.static(weight_bits, activation_bits=bits)
+    form = Quantizer(calibrated(kind, "plain")[0]).plan(rule, exact=True).decisions[0].form
+    grid = (form.bits, form.granularity) if form.bits < 8 else None
+    result = quantized(kind, "plain", "cpu", rule, grid)
+    check_values(kind, "plain", result, "cpu", DECIBELS[bits, weight_bits] - 4, grid)
 
 
 def test_a_layer_normalized_lstm_keeps_float_activations():

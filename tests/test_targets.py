@@ -10,6 +10,7 @@ import pytest
 from builder import Graph, fb, serialize
 from contents import metadata
 from op_models import ROWS, add, layer, samples_for
+from rounding import on_grid
 from runtimes import MICRO, MODELS, assert_close, find, kinds, type_of, unpack
 from static_helpers import A8, A16, RUNTIMES, chain, conversions, interface, result_of, static
 from weight_models import WEIGHT_MODELS
@@ -159,8 +160,9 @@ def test_a_form_that_the_target_lacks_is_refused(recipe, target):
 @pytest.mark.parametrize("recipe", ["static_wi4_ai8", "static_wi4_ai16"])
 @pytest.mark.parametrize("target", MICRO)
 def test_micro_gets_the_nearest_form_that_it_has(target, recipe, kind):
-    model = WEIGHT_MODELS[kind]["plain"]()
-    assert_close(model, static(model, recipe, target=target), 12, samples_for(model)[0], MICRO)
+    granularity = "TENSORWISE" if kind == "FULLY_CONNECTED" else "CHANNELWISE"
+    model = on_grid(WEIGHT_MODELS[kind]["plain"](), 4, granularity)
+    assert_close(model, static(model, recipe, target=target), 30, samples_for(model)[0], MICRO)
 
 
 @pytest.mark.parametrize("target", MICRO)

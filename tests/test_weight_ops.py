@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from rounding import on_grid
 from runtimes import assert_close, find, kinds, ops, type_of, undelegated
 from weight_models import WEIGHT_MODELS
 
@@ -13,7 +14,7 @@ from tflite_quantizer.ops.table import OPS
 GRANULARITIES = {"t": "TENSORWISE", "c": "CHANNELWISE", "b": "BLOCKWISE_32"}
 FORMATS = [f"{bits}{letter}" for bits in (8, 4, 2) for letter in GRANULARITIES]
 VARIANTS = [(kind, variant) for kind, models in WEIGHT_MODELS.items() for variant in models]
-DECIBELS = {8: 28, 4: 8, 2: -3}
+DECIBELS = 28
 
 
 @cache
@@ -27,6 +28,13 @@ def dynamic(code, **selection):
 
 def quantize(model, rule):
     return Quantizer(model).quantize(rule, exact=True).to_bytes()
+
+
+def check_values(model, rule):
+    """Rounding to few bits would hide a wrong kernel, so the weights lie on their grid already."""
+    form = Quantizer(model).plan(rule, exact=True).decisions[0].form
+    model = on_grid(model, form.bits, form.granularity, form.symmetric)
+    assert_close(model, quantize(model, rule), DECIBELS)
 
 
 def kernels(kind):
@@ -46,7 +54,7 @@ def test_dynamic(kind, variant, code):
     quantized, (decision,) = result.to_bytes(), result.plan.decisions
     form = decision.form
     assert not decision.note or variant != "plain"
-    assert_close(model, quantized, DECIBELS[form.bits])
+    check_values(model, dynamic(code))
     if form.mode == "dynamic":
         op = find(quantized, "EMBEDDING_LOOKUP" if kind == "GATHER" else kind)
         weights = [op.operands[i] for i in OPS[op.kind].weights.operands]
@@ -71,7 +79,7 @@ def test_weight_only(kind, code, symmetric):
     bits = int(code[0])
     rule = Rule.weight_only(bits, GRANULARITIES[code[1]], symmetric=symmetric, operation=kind)
     quantized = quantize(source(kind), rule)
-    assert_close(source(kind), quantized, DECIBELS[bits])
+    check_values(source(kind), rule)
     version = {8: 5 if code[1] == "c" else 2, 4: 6, 2: 7}[bits]
     found = {(type_of(op.operands[0]), op.version) for op in ops(quantized)[:-1]}
     assert found == {(f"INT{bits}", version)}
@@ -87,7 +95,7 @@ def test_a_form_without_a_kernel_is_refused_by_name_and_replaced_under_a_wildcar
         (decision,) = result.plan.decisions
         assert decision.note
         assert decision.form.bits >= int(code[0])
-        assert_close(source(kind), result.to_bytes(), DECIBELS[decision.form.bits])
+        check_values(source(kind), dynamic(code))
 
 
 @pytest.mark.parametrize(
