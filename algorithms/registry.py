@@ -29,6 +29,8 @@ class Algorithm:
     needs_data: bool = False
     # An exact change to the float model that comes first: see `quantizer/passes`.
     prepares: Literal["scaling", "rotation"] | None = None
+    # The algorithm that is left for a weight that gets no Hessian, or else no such change.
+    fallback: str | None = None
     # If it picks each weight's width: whether a grid will do, given some rows, the span of all
     # values and the rule's options.
     suffices: Callable[[Floats, float, Spec, Mapping[str, Any]], bool] | None = None
@@ -85,6 +87,15 @@ def find(key: str, others: tuple[str, ...] = ()) -> Algorithm:
         if known.lower() == first.strip().lower():
             return algorithm
     raise RecipeError(unknown("algorithm", key, [*_ALGORITHMS, *others]))
+
+
+def without(key: str, step: str) -> str:
+    """The key of what an algorithm amounts to without its "scaling", "rotation" or "hessian"."""
+    algorithm, (first, plus, second) = find(key), key.partition("+")
+    if plus:
+        return second if step == algorithm.prepares else f"{first}+{without(second, step)}"
+    defining = "hessian" if algorithm.uses == "hessian" else algorithm.prepares
+    return algorithm.fallback if algorithm.fallback and step == defining else key
 
 
 def all_options() -> dict[str, float]:

@@ -265,3 +265,30 @@ def test_one_thread_means_one_in_calibration_fitting_and_the_check(monkeypatch):
     model = WEIGHT_MODELS["FULLY_CONNECTED"]["plain"]()
     result = quantized(model, Rule.static(), "GPTQ", inputs_for(model), threads=1)
     assert result.plan.check and counts == {1}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "width", "used"),
+    [
+        ("HADAMARD", 250, "OCTAV"),
+        ("HADAMARD+MSE", 250, "MSE"),
+        ("GPTQ", 16_388, "MSE"),
+        ("HADAMARD+GPTQ", 16_388, "DECOMPOSED_HADAMARD_ROTATION+MSE"),
+    ],
+)
+def test_an_algorithm_that_cannot_apply_is_not_reported(algorithm, width, used):
+    model = dense_model(Graph().weights(8, width))
+    result = quantized(model, Rule.dynamic(), algorithm, inputs_for(model))
+    for plan in (result.plan, Quantizer(model).plan(Rule.dynamic(), algorithm=algorithm)):
+        (decision,) = (decision for decision in plan.decisions if decision.form)
+        assert decision.describe().endswith(f"({used})") and decision.note
+    assert result.to_bytes() == quantized(model, Rule.dynamic(), used, inputs_for(model)).to_bytes()
+
+
+def test_a_layer_that_no_sample_reaches_is_not_reported_as_fitted():
+    g = Graph()
+    for own, key in ((g, "seen"), (Graph(g), "unseen")):
+        own.outputs(own.dense(own.input([8, 64]), own.weights(32, 64)), signature=key)
+    samples = {"seen": [{"x": x} for (x,) in inputs_for(g.bytes())]}
+    plan = quantized(g.bytes(), Rule.dynamic(), "GPTQ", samples).plan
+    assert [d.form.algorithm for d in plan.decisions if d.form] == ["GPTQ", "MSE"]

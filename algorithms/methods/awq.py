@@ -15,6 +15,7 @@ register(
         uses="importance",
         needs_data=True,
         prepares="scaling",
+        fallback="MSE",
         asymmetric=True,
         full_range=True,
     )

@@ -144,6 +144,7 @@ register(
         uses="hessian",
         needs_data=True,
         prepares="scaling",
+        fallback="MSE",
         asymmetric=True,
         full_range=True,
     )

@@ -50,6 +50,7 @@ register(
         octav.choose,
         aliases=("HADAMARD_ROTATION", "HADAMARD"),
         prepares="rotation",
+        fallback="OCTAV",
         plan_options={"max_hadamard_size": 0},  # 0 leaves it to the size of the model.
     )
 )

@@ -142,7 +142,7 @@ def fold(
     if tensor in editor.index.outputs or not set(editor.index.users[tensor]) <= set(readers):
         return None
     if has_rows(decision := editor.decisions.get(op)):
-        return [op] if decision and decision.weights[0].constant.storage not in shared else None
+        return [op] if decision and decision.storage not in shared else None
     if (indices := carriers(op, editor)) is None:
         return None
     chain = [op]

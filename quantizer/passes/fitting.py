@@ -19,6 +19,7 @@ from tflite_quantizer.execution.sweep import Sweep
 from tflite_quantizer.ops.constants import Constant
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning import columns
+from tflite_quantizer.planning.applicability import can_fit, skipping
 from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.planning.fitted import Fitted
 from tflite_quantizer.planning.plan import Decision
@@ -32,7 +33,6 @@ from tflite_quantizer.utils.system.spool import Spool
 # and fits the samples less. The paper has 0.01; these come from trials on the benchmark models.
 DAMPING, TIED_DAMPING = 0.02, 0.1
 VECTORS = 1 << 15  # For one layer, from all samples together. Time grows with it.
-MAX_WIDTH = 1 << 14  # A wider layer's Hessian would take gigabytes. It gets a scale search.
 
 SharedInput = list[Decision]
 """Ops that multiply the same vectors, in each subgraph that has them."""
@@ -44,7 +44,9 @@ def fit_weights(draft: Draft) -> Draft:
         key = next(a.key for d in plan.decisions if (a := d.algorithm) and a.uses == "hessian")
         raise DataError(f"{key} needs the samples themselves, not saved statistics")
     samples = calls_by_subgraph(model, draft.calls)
-    wanting = [d for d in plan.decisions if d.subgraph in samples and _wants_hessian(d)]
+    wanting = [
+        d for d in plan.decisions if d.subgraph in samples and "hessian" in d.steps and can_fit(d)
+    ]
     sweeps = {
         index: (Sweep(model, index, samples[index]), Sweep(model, index, samples[index]))
         for index in dict.fromkeys(decision.subgraph for decision in wanting)
@@ -59,16 +61,8 @@ def fit_weights(draft: Draft) -> Draft:
             fitter.fit(layer)
             progress.advance()
     decisions = tuple(replace(d, bias=fitter.biases.get(d.op, d.bias)) for d in plan.decisions)
+    decisions = skipping(decisions, "hessian", lambda d: _key(d) in fitter.fitted)
     return replace(draft, plan=replace(plan, decisions=decisions), fitted=fitter.fitted)
-
-
-def _wants_hessian(decision: Decision) -> bool:
-    if "hessian" not in decision.steps:
-        return False
-    weight = decision.weights[0]
-    return (
-        bool(columns.source_of(decision)) and weight.constant.size // weight.channels <= MAX_WIDTH
-    )
 
 
 def _key(decision: Decision) -> Hashable:
@@ -119,9 +113,7 @@ class _Fitter:
         # Weights that are also looked up, or that meet other inputs later on, may not stray far
         # from their values, and no bias may correct their mean error on these inputs alone.
         is_reused = len(set(map(_view, layer))) > len({decision.subgraph for decision in layer})
-        is_tied = is_reused or any(
-            d.weights[0].constant.storage in self.looked_up for d in distinct
-        )
+        is_tied = is_reused or any(d.storage in self.looked_up for d in distinct)
         centred = all(map(_takes_bias, layer)) and not is_tied
         regression = moments.regression(centred, TIED_DAMPING if is_tied else DAMPING)
         # Rows that are independent of each other are solved together, which saves Python steps.

@@ -10,10 +10,10 @@ import numpy as np
 
 from tflite_quantizer.algorithms.grid import PER_TENSOR, Floats
 from tflite_quantizer.algorithms.methods.hadamard import rotate
-from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.passes.editor import Editor
+from tflite_quantizer.planning.applicability import rotation_size
 from tflite_quantizer.planning.bounds import Bounds
-from tflite_quantizer.planning.columns import group_count, source_of
+from tflite_quantizer.planning.columns import source_of
 from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.recipe.rule import Form
@@ -23,7 +23,7 @@ from tflite_quantizer.utils.modelfile.schema import TYPES
 
 # A larger rotation spreads outliers further. Its matrix takes 4 * size^2 bytes, and `size`
 # multiplications for each input value, so by default it stays within 3% of the weights' bytes.
-MIN_SIZE, DEFAULT_SIZES, MATRIX_SHARE = 4, (16, 128), 1 / 32
+DEFAULT_SIZES, MATRIX_SHARE = (16, 128), 1 / 32
 
 
 def rotate_columns(draft: Draft) -> Draft:
@@ -34,11 +34,10 @@ def rotate_columns(draft: Draft) -> Draft:
     default = int(np.clip(np.sqrt(MATRIX_SHARE * nbytes / 4), *DEFAULT_SIZES))
     sizes: dict[int, int] = {}  # The readers of a weight agree, or it would be stored twice.
     for decision in wanting:
-        storage, size = decision.weights[0].constant.storage, _size(decision, default)
+        storage, size = decision.storage, rotation_size(decision, default)
         sizes[storage] = min(sizes.get(storage, size), size)
     for decision in wanting:
-        if (size := sizes[decision.weights[0].constant.storage]) < MIN_SIZE:
-            continue
+        size = sizes[decision.storage]
         op, source, form = decision.op, source_of(decision), _form(decision, editor)
         editor.rotate(op, decision.weights[0].operand, size)
         if source is None:  # A table: its rows are turned back after the lookup.
@@ -59,8 +58,7 @@ def observe_rotations(draft: Draft) -> Draft:
     """No statistics of a tensor tell its range after a rotation, so the model runs again."""
     from tflite_quantizer.calibration.observation import observe  # Data-free runs skip it.
 
-    if (model := draft.plan.model) is draft.plain.model:
-        return draft
+    model = draft.plan.model
     if not draft.calls:
         raise DataError("a static rotation needs the samples themselves, not saved statistics")
     return replace(
@@ -79,19 +77,6 @@ def _form(decision: Decision, editor: Editor) -> Form | None:
         return None
     activations = decision.form.activations if decision.form else None
     return Form("static", 8, PER_TENSOR, activations=activations) if activations else None
-
-
-def _size(decision: Decision, default_limit: int) -> int:
-    """The largest power of two that divides the weight's last axis, or 0 if that is not what
-    the op sums over or copies."""
-    (weight, *others), form, source = decision.weights, decision.form, source_of(decision)
-    shape, layout = weight.constant.shape, row_of(decision.op).weights
-    is_table = layout and layout.is_table and decision.op.outputs[0].type == "FLOAT32"
-    is_matrix = source and group_count(decision, source) == 1
-    if not (is_table or is_matrix) or others or weight.flipped or weight.axis == len(shape) - 1:
-        return 0
-    limit = (form and form.method.plan_options.get("max_hadamard_size")) or default_limit
-    return min(shape[-1] & -shape[-1], 1 << int(limit).bit_length() - 1)
 
 
 def _matrix(size: int, inverse: bool) -> Floats:

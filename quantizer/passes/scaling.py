@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from tflite_quantizer.algorithms.activations import gains as choice
 from tflite_quantizer.passes import channels
 from tflite_quantizer.passes.editor import Editor
+from tflite_quantizer.planning.applicability import skipping
 from tflite_quantizer.planning.columns import source_of
 from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.planning.plan import Decision
@@ -34,11 +36,7 @@ def scale_columns(draft: Draft) -> Draft:
         # Gains for int8 activations have to suit those too: see `balancing.py`.
         if "scaling" in decision.steps and not decision.is_int8:
             source = source_of(decision)
-            if (
-                source
-                and channels.has_columns(decision, source)
-                and _storage(decision) not in fixed
-            ):
+            if source and channels.has_columns(decision, source) and decision.storage not in fixed:
                 readers[source].append(decision)
     if (
         readers
@@ -46,11 +44,12 @@ def scale_columns(draft: Draft) -> Draft:
         and not any(seen.channels for seen in draft.bounds.seen.values())
     ):
         raise DataError("activation-aware scaling needs samples, or statistics of each channel")
+    scaled_ops: set[int] = set()
     for cluster in _clusters(readers):
         seen = [
             c for tensor in cluster if (o := draft.bounds.seen.get(tensor)) and (c := o.channels)
         ]
-        distinct = {_storage(d): d for tensor in cluster for d in readers[tensor]}
+        distinct = {d.storage: d for tensor in cluster for d in readers[tensor]}
         rows = [reader for d in distinct.values() if (reader := channels.as_reader(d))]
         if not (seen and rows) or len({tensor.shape[-1] for tensor in cluster}) > 1:
             continue
@@ -64,8 +63,11 @@ def scale_columns(draft: Draft) -> Draft:
             scaled = channels.supply(tensor, ops[tensor], gains, editor, kept, form)
             for decision in readers[tensor]:
                 editor.set_operand(decision.op, decision.op.inputs.index(tensor), scaled)
+                scaled_ops.add(decision.op.identity)
                 channels.undo_in_columns(decision, gains, editor)
-    return editor.done()
+    draft = editor.done()
+    decisions = skipping(draft.plan.decisions, "scaling", lambda d: d.op.identity in scaled_ops)
+    return replace(draft, plan=replace(draft.plan, decisions=decisions))
 
 
 def _kept_whole(
@@ -81,10 +83,6 @@ def _kept_whole(
     return kept if split <= kept else _kept_whole(readers, holders, kept | split, editor)
 
 
-def _storage(decision: Decision) -> int:
-    return decision.weights[0].constant.storage
-
-
 def _clusters(readers: dict[Tensor, list[Decision]]) -> list[list[Tensor]]:
     """Tensors that meet the same weight, as in several signatures, must take the same gains."""
-    return connected((tensor, [_storage(d) for d in own]) for tensor, own in readers.items())
+    return connected((tensor, [d.storage for d in own]) for tensor, own in readers.items())

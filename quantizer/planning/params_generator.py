@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from tflite_quantizer.algorithms.activations.observer import Observed
 from tflite_quantizer.planning import boundaries, storage
+from tflite_quantizer.planning.applicability import applicable
 from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.planning.choosing import Chooser
 from tflite_quantizer.planning.interface import integer_interface
@@ -57,7 +58,9 @@ class ParamsGenerator:
             decisions = self._store_once(decisions)
         interface, winners = integer_interface(model, decisions, matcher, self.target, io)
         warnings = matcher.idle_rules(winners | {decision.rule for decision in decisions})
-        return Plan(model, self.target, rules, tuple(decisions), interface).warned(*warnings)
+        has_steps = any(rule.form and any(rule.form.steps) for rule in rules)
+        final = applicable(decisions) if has_steps else tuple(decisions)
+        return Plan(model, self.target, rules, final, interface).warned(*warnings)
 
     def _store_once(self, decisions: list[Decision]) -> list[Decision]:
         readers = storage.count_readers(self.model)

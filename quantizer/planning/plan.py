@@ -37,6 +37,11 @@ class Decision:
         return replace(self, form=form, reason=reason, note=note)
 
     @property
+    def storage(self) -> int:
+        """Identifies the stored bytes of its first weight."""
+        return self.weights[0].constant.storage
+
+    @property
     def is_int8(self) -> bool:
         """Of its activations."""
         return bool(self.form and self.form.kernel == "a8")
@@ -55,7 +60,7 @@ class Decision:
     @property
     def steps(self) -> tuple[str | None, ...]:
         """What its algorithm needs done first: "scaling", "rotation" or a "hessian"."""
-        return (algorithm.prepares, algorithm.uses) if (algorithm := self.algorithm) else ()
+        return self.form.steps if self.form and self.weights else ()
 
     def describe(self) -> str:
         return self.form.describe(bool(self.weights)) if self.form else "unchanged"

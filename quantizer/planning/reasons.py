@@ -22,6 +22,10 @@ class Reason(Enum):
     SHARED_WEIGHTS = "it shares its weights, which are stored once"
     WOULD_GROW = "quantizing would enlarge its weights"
     WOULD_DOUBLE = "an op that stays float reads its weights, so they would be stored twice"
+    # The algorithms.
+    UNROTATED = "a rotation needs ungrouped rows whose length is a multiple of 4"
+    UNSCALED = "its columns cannot be scaled, or balancing does that"
+    UNFITTED = "only matrices of up to 16,384 columns that samples reach are fitted"
     # The kernels.
     NO_KERNEL = "no kernel is right for {form} on {target}"
     NO_WIDTH = "it has no {type} kernel on {target}"

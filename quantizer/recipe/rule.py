@@ -104,6 +104,10 @@ class Form:
         return registry.find(self.algorithm).configured(self.options)
 
     @property
+    def steps(self) -> tuple[str | None, ...]:
+        return () if self.is_float16 else ((method := self.method).prepares, method.uses)
+
+    @property
     def spec(self) -> Spec:
         return Spec(self.bits, self.block, self.symmetric, self.full_range)
 
