@@ -15,7 +15,7 @@ from tflite_quantizer.ops.constants import is_layout
 from tflite_quantizer.utils.graph.codes import Array
 from tflite_quantizer.utils.graph.ir import Model, Op, Signature, Subgraph, Tensor
 from tflite_quantizer.utils.modelfile.schema import numpy_type, type_bits
-from tflite_quantizer.utils.system.spool import Parked, Spool
+from tflite_quantizer.utils.system.spool import Spool
 
 STAGE_BYTES = 48 << 20  # Weights and activations. Larger stages take more memory and less disk.
 
@@ -115,14 +115,9 @@ class Sweep:
         self._last_read = {t: at for at, op in enumerate(self._ops) for t in op.operands}
         self._made_at |= {t: at for t, at in self._last_read.items() if t.is_variable}
         self._next = 0
-        self._live: list[dict[Tensor, Parked]] = [
-            {
-                tensor: value
-                for (_, tensor), value in zip(call.entry.inputs, call.feeds, strict=True)
-            }
-            for call in calls
-            if call.entry.subgraph == index
-        ]
+        own = (call for call in calls if call.entry.subgraph == index)
+        # For each sample, the values that later ops read.
+        self._live = [dict(zip((t for _, t in c.entry.inputs), c.feeds, strict=True)) for c in own]
         # Variables tie the end of one call to the start of the next, so the graph stays whole.
         self.is_stateful = any(tensor.type in STATE_TYPES for tensor in self.graph.tensors)
 
@@ -201,13 +196,8 @@ class Sweep:
         """Other signatures are called in their turn, since they may share the variables."""
         computed = [tensor for tensor in wanted if tensor in self._made_at]
         outputs = dict.fromkeys([*computed, *(t for t in self.graph.outputs if t in self._made_at)])
-        stage = cut(
-            self.graph,
-            _setup(self.model, self.index) + self._ops,
-            self._layout,
-            outputs,
-            self.graph.inputs,
-        )
+        ops = _setup(self.model, self.index) + self._ops
+        stage = cut(self.graph, ops, self._layout, outputs, self.graph.inputs)
         others = {c.entry.key: c.entry for c in self._calls if c.entry.subgraph != self.index}
         runner = standalone(self.model, stage, others.values())
         samples = enumerate(self._live)

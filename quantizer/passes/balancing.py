@@ -62,10 +62,8 @@ class _Balancer:
         self.carried = {op: self._carried(op) for op in self.narrow}
         plan, graphs = draft.plan, draft.plan.model.subgraphs
         entries = [graphs[entry.subgraph] for entry in plan.model.entry_points()]
-        inputs = [tensor for graph in entries for tensor in graph.inputs]
-        self.float_edge = (
-            set() if plan.interface else {*inputs, *(t for g in entries for t in g.outputs)}
-        )
+        edge = {tensor for graph in entries for tensor in (*graph.inputs, *graph.outputs)}
+        self.float_edge = set() if plan.interface else edge
 
     def _carried(self, op: Op) -> list[Tensor] | None:
         """The activations whose gains the op passes on. None if its output cannot have any."""
@@ -95,10 +93,8 @@ class _Balancer:
         """Sort the ops around the tensors. None if one can neither pass nor undo the gains."""
         editor, group = self.editor, _Group(tensors)
         for tensor in tensors:
-            maker, users = (
-                editor.index.producers.get(tensor),
-                list(dict.fromkeys(editor.index.users[tensor])),
-            )
+            maker = editor.index.producers.get(tensor)
+            users = list(dict.fromkeys(editor.index.users[tensor]))
             carrying = [op for op in users if tensor in (self.carried.get(op) or ())]
             undoing = [
                 op
@@ -152,7 +148,7 @@ class _Balancer:
             self.improved += len(group.tensors)
 
     def _useful_channels(self, tensor: Tensor) -> Channels | None:
-        """Without the values that its readers cannot tell apart."""
+        """The statistics of each channel, cut to the values that its readers can tell apart."""
         seen, useful = self.editor.observed.get(tensor), self.bounds.useful(tensor)
         if not (seen and seen.channels and useful) or len(seen.channels.low) != tensor.shape[-1]:
             return None
@@ -160,7 +156,7 @@ class _Balancer:
         return replace(seen.channels, low=low, high=high)
 
     def _form_beside(self, op: Op | None) -> Form | None:
-        """For a MUL next to a wider op."""
+        """The form of a MUL that is added beside a wider op: that op's own."""
         decision = self.editor.decisions.get(op) if op else None
         return decision.form if decision and decision.is_static else None
 

@@ -148,9 +148,8 @@ def fold(
     chain = [op]
     for operand in (op.required(index) for index in indices):
         if operand not in editor.constants:
-            if (earlier := fold(operand, [op], editor, shared)) is None or op.inputs.count(
-                operand
-            ) > 1:
+            earlier = fold(operand, [op], editor, shared)
+            if earlier is None or op.inputs.count(operand) > 1:
                 return None
             chain += earlier
     return chain

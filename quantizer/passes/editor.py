@@ -34,7 +34,7 @@ from tflite_quantizer.utils.graph.ir import Data, Op, Tensor
 
 @dataclass(frozen=True)
 class Change:
-    """Of a constant: factors that broadcast against it, then a rotation along its last axis."""
+    """A constant is multiplied by `factors`, and then rotated along its last axis."""
 
     factors: tuple[Floats, ...] = ()
     rotation: int = 0
@@ -114,7 +114,7 @@ class Editor(GraphEditor):
 
 
 def _own_weights(op: Op) -> tuple[Weight, ...]:
-    """Of an added op, which reads its constants directly."""
+    """The weights of an added op, which reads its constants with no layout op between."""
     layout = row_of(op).weights
     known = {tensor: constant for tensor in op.operands if (constant := stored_constant(tensor))}
     found = find_weights(op, layout, known) if layout else ()
@@ -124,9 +124,7 @@ def _own_weights(op: Op) -> tuple[Weight, ...]:
 def _refreshed(decision: Decision, op: Op, known: Mapping[Tensor, Constant]) -> Decision:
     if op is decision.op or not (layout := row_of(op).weights) or not decision.weights:
         return replace(decision, op=op)
-    weights, bias = (
-        find_weights(op, layout, known),
-        op.operand(layout.bias) if layout.bias else None,
-    )
+    weights = find_weights(op, layout, known)
+    bias = op.operand(layout.bias) if layout.bias else None
     assert not isinstance(weights, Reason)
     return replace(decision, op=op, weights=weights, bias=known.get(bias) if bias else None)

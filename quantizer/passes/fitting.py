@@ -76,22 +76,18 @@ def _view(decision: Decision) -> Hashable:
     if not row_of(op).is_convolution:
         return columns.source_of(decision)
     geometry = {k: v for k, v in op.options.items() if k != "fused_activation_function"}
-    return (
-        columns.source_of(decision),
-        op.kind,
-        decision.weights[0].constant.shape[1:],
-        *geometry.items(),
-    )
+    kernel = decision.weights[0].constant.shape[1:]
+    return columns.source_of(decision), op.kind, kernel, *geometry.items()
 
 
 def _layers(decisions: Sequence[Decision]) -> list[SharedInput]:
-    """In the order of the subgraph with the most, such as a language model's decode step."""
+    """Groups the ops, in the order of the subgraph that has the most, such as a decode step."""
     counts = Counter(decision.subgraph for decision in decisions)
     ordered = sorted(decisions, key=lambda decision: -counts[decision.subgraph])
     first_views: dict[Hashable, Hashable] = {}
 
     def links(decision: Decision) -> list[Hashable]:
-        """A later use of a weight is not fitted to, so it ties no other op to this layer."""
+        """Only a weight's first use is fitted, so a later one brings no other op to the group."""
         key, view = _key(decision), _view(decision)
         is_first = first_views.setdefault((decision.subgraph, key), view) == view
         return [key, view] if is_first else [key]

@@ -16,11 +16,8 @@ def lower_ops(draft: Draft) -> Draft:
     editor = Editor(draft)
     for decision in draft.plan.decisions:
         op, form = decision.op, decision.form
-        if (
-            form
-            and form.activations
-            and not draft.plan.target.has_width(op.kind, form.activations.bits)
-        ):
+        given = form and form.activations
+        if given and not draft.plan.target.has_width(op.kind, given.bits):
             for step in _SPELLINGS[op.kind](op, editor):
                 editor.add(step, op, form)
                 editor.decisions[step] = editor.decisions[step].becomes(form, decision.reason)
@@ -46,10 +43,8 @@ def _squared_difference(op: Op, editor: Editor) -> list[Op]:
     (result,) = op.outputs
     reach = math.sqrt(editor.observed[result].high)
     difference = _between(result, "difference", -reach, reach, editor)
-    return [
-        Op("SUB", op.inputs, (difference,), "SubOptions"),
-        _product(difference, difference, result),
-    ]
+    subtraction = Op("SUB", op.inputs, (difference,), "SubOptions")
+    return [subtraction, _product(difference, difference, result)]
 
 
 def _hard_swish(op: Op, editor: Editor) -> list[Op]:

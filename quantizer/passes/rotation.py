@@ -67,8 +67,8 @@ def observe_rotations(draft: Draft) -> Draft:
 
 
 def _form(decision: Decision, editor: Editor) -> Form | None:
-    """For the ops that rotate. They keep the width that their input has, so that its outliers are
-    spread before it is narrowed. One int8 scale holds the matrix exactly."""
+    """The form of the ops that rotate. They keep their input's width, so that its outliers are
+    spread before it is rounded. One int8 scale holds the matrix exactly."""
     source = source_of(decision)
     maker = editor.index.producers.get(source) if source else decision.op
     if maker and editor.is_static(maker) and decision.is_static:
@@ -91,14 +91,10 @@ def _rotation(source: Tensor, result: Tensor, matrix: Floats, editor: Editor) ->
         for suffix in ("runs", "turned")
     )
     flat = editor.constant(result, "runs_shape", np.array([-1, size], np.int32))
+    weights = editor.constant(result, "hadamard", matrix)
     ops = [
         Op("RESHAPE", (source, flat), (runs,)),
-        Op(
-            "FULLY_CONNECTED",
-            (runs, editor.constant(result, "hadamard", matrix), None),
-            (turned,),
-            "FullyConnectedOptions",
-        ),
+        Op("FULLY_CONNECTED", (runs, weights, None), (turned,), "FullyConnectedOptions"),
     ]
     wanted = source.signature if -1 in source.signature else (-1, *source.shape[1:])
     if wanted.count(-1) == 1:

@@ -114,9 +114,8 @@ def _kernel_problems(op: Op, model: Model, target: Target) -> Iterator[str]:
     activations = [t for t in (*op.operands, *op.outputs) if t.data is None and Format.of(t)]
     kernel = f"a{16 if activations[0].type == 'INT16' else 8}" if activations else "dynamic"
     if weights and weights.quantization and weights.data is not None and row.use != "recurrent":
-        grouping = (
-            "b" if weights.quantization.blocks else "t" if _scale_count(weights) == 1 else "c"
-        )
+        given = weights.quantization
+        grouping = "b" if given.blocks else "t" if _scale_count(weights) == 1 else "c"
         # A lone channel has one scale either way.
         accepted = " ".join(target.weight_kernels(op.kind, kernel)).replace("c", "ct").split()
         bits = weights.type.removeprefix("INT")

@@ -17,8 +17,10 @@ from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 
 EVERYTHING: Range = (-math.inf, math.inf)
 MASK_MARGIN = 12.0  # A masked score then weighs at most e^-12 of any other.
-MIN_INFINITY = 1e8  # Together with a gap above it, a value this low stands for minus infinity.
-INT16_HEADROOM = 1.5  # For samples beyond the calibration data, at half a bit of the sixteen.
+MIN_INFINITY = 1e8  # A value below minus this, and far below the rest, stands for minus infinity.
+# int16 ranges are this much wider than the samples need, for data not seen. It costs 0.6 of 16
+# bits, so the exact figure matters little.
+INT16_HEADROOM = 1.5
 # Comparisons work to 1/256 in real units, and only with scales under 1.
 COMPARABLE_WIDTHS = (0.75, 240.0)
 
@@ -128,13 +130,8 @@ class Bounds:
             own, other = self.extent(tensor), self.extent(op.operands[1 - index])
             if own and other and self.is_masked(op.outputs[0]):
                 return _BACKWARD[op.kind](low, own, other, index)
-            if (
-                own
-                and other
-                and op.kind == "MUL"
-                and 0 < high < -MASK_LEVEL <= own[1]
-                and other[0] >= 0
-            ):
+            is_huge = own and 0 < high < -MASK_LEVEL <= own[1]
+            if own and other and op.kind == "MUL" and is_huge and other[0] >= 0:
                 # A mask that is subtracted is the mirror image of one that is added.
                 least, most = _through_product(-high, (-own[1], -own[0]), other, index)
                 return -most, -least

@@ -39,10 +39,8 @@ def group_count(decision: Decision, source: Tensor) -> int:
 def _taps(op: Op, axis: int, size: int, kernel: int) -> NDArray[np.intp]:
     """[outputs, kernel]: the input position under each tap along one side, or -1 for none."""
     side = "h" if axis == 1 else "w"
-    stride, dilation = (
-        op.options.get(f"stride_{side}", 1),
-        op.options.get(f"dilation_{side}_factor", 1),
-    )
+    stride = op.options.get(f"stride_{side}", 1)
+    dilation = op.options.get(f"dilation_{side}_factor", 1)
     reach, offsets = (kernel - 1) * dilation + 1, np.arange(kernel) * dilation
     is_same = op.options.get("padding", SAME_PADDING) == SAME_PADDING
     if row_of(op).use == "transposed":
@@ -88,7 +86,7 @@ def _some(count: int, most: int, seed: int) -> NDArray[np.intp]:
 
 
 def known_inputs(decision: Decision, observed: Mapping[Tensor, Observed]) -> Inputs | None:
-    """From the statistics of the source's channels, if there are any."""
+    """The mean and mean square of what each column multiplies, if calibration saw them."""
     source = source_of(decision)
     seen = observed.get(source) if source else None
     if not (source and seen and seen.channels and len(seen.channels.low) == source.shape[-1]):
@@ -96,11 +94,9 @@ def known_inputs(decision: Decision, observed: Mapping[Tensor, Observed]) -> Inp
     coverage = np.ones((1, 1))  # How often each tap lies on the image rather than on padding.
     if row_of(decision.op).is_convolution:
         down, across = ((taps >= 0).mean(axis=0) for taps in _both_taps(decision, source.shape))
-        coverage = (
-            np.outer(down, across).reshape(-1, 1)
-            if -1 not in source.signature[1:]
-            else np.ones((down.size * across.size, 1))
-        )
+        coverage = np.outer(down, across).reshape(-1, 1)
+        if -1 in source.signature[1:]:  # The image may have any size.
+            coverage[:] = 1
     groups = group_count(decision, source)
 
     def by_column(per_channel: NDArray[np.float64]) -> Floats:

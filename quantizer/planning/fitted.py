@@ -28,17 +28,11 @@ class Fitted:
 
     @classmethod
     def of(cls, result: QuantizedTensor, rows: slice, spec: Spec, spool: "Spool") -> "Fitted":
-        params = result.params
-        zero_point = params.zero_point[rows].astype(np.int8)
-        return cls(
-            spec,
-            spool.park(result.codes[rows]),
-            spool.park(params.scale[rows]),
-            spool.park(zero_point),
-        )
+        parts = result.codes, result.params.scale, result.params.zero_point.astype(np.int8)
+        return cls(spec, *(spool.park(part[rows]) for part in parts))
 
     def choose(self, rows: Floats, spec: Spec, inputs: Inputs | None) -> UniformQuantParams:
-        """As an algorithm's, for all rows at once."""
+        """Stands in for the algorithm while the file is written, and gets all rows at once."""
         return self._params()
 
     def _params(self) -> UniformQuantParams:

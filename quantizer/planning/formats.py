@@ -36,9 +36,8 @@ class Format:
     @property
     def span(self) -> tuple[float, float]:
         limits = np.iinfo(self.type.lower())
-        return (limits.min - self.zero_point) * self.scale, (
-            limits.max - self.zero_point
-        ) * self.scale
+        low, high = limits.min - self.zero_point, limits.max - self.zero_point
+        return low * self.scale, high * self.scale
 
     def quantization(self) -> Quantization:
         return Quantization(np.array([self.scale], "<f4"), np.array([self.zero_point], "<i8"))
@@ -51,7 +50,7 @@ class Format:
 
 @dataclass(frozen=True)
 class Formats:
-    """What is absent is float. A conversion goes wherever a port differs from its tensor."""
+    """Tensors not listed are float. A conversion goes where a port and its tensor differ."""
 
     made: dict[Tensor, Format] = field(default_factory=dict)
     read: dict[Port, Format] = field(default_factory=dict)

@@ -67,7 +67,7 @@ def _identity(name: str, tensor: Tensor) -> Hashable:
 
 
 def _is_link(places: Sequence[End]) -> bool:
-    """It takes an input and an output. One axis may differ: caches grow, or come in slices."""
+    """A link has an input and an output. One axis may differ: caches grow, or come in slices."""
     lengths = zip(*(tensor_at(place).shape for place in places), strict=True)
     has_both = len({isinstance(place, Tensor) for place in places}) == 2
     return has_both and sum(len(set(axis)) > 1 for axis in lengths) <= 1

@@ -24,9 +24,10 @@ from tflite_quantizer.utils.graph.ir import Model, Op, Subgraph, Tensor
 from tflite_quantizer.utils.grouping import SetMember
 
 MIN_WIDTH = 1e-7  # Of a range, so that a tensor that was always zero still has a scale.
-MAX_COARSENING = 4.0  # What sharing a scale may cost other readers before a conversion is better.
-MAX_GAIN = 64.0  # From input steps to output steps. Beyond 128 or so, kernels overflow or abort.
-MAX_SQUARE_GAIN = 2.0**11
+# Sharing a scale may cost a reader two bits. Beyond that a conversion is worth its time. Not tuned.
+MAX_COARSENING = 4.0
+# Output steps for each input step: half of the gain at which the kernels overflow or abort.
+MAX_GAIN, MAX_SQUARE_GAIN = 64.0, 2.0**11
 MAX_MUL_GAIN = 0.5  # The builtin int8 kernel wraps where a product passes 16 bits.
 CLAMPS = {RELU_N1_TO_1: 1.0, RELU6: 6.0}  # A fused activation's bound must fit int32 as a code.
 
@@ -205,7 +206,8 @@ class _Solver:
     def add_links(
         self, links: Iterable[Sequence[Tensor | Port]], interface: Container[Tensor | Port]
     ) -> None:
-        """An end that is float ties the codes next to it, which then survive the round trip."""
+        """Tie the ends of each link. For a float end, tie the integer tensor next to it, so that
+        its codes survive the round trip."""
         readers = defaultdict(list)
         for tensor, group in self.ports.values():
             readers[tensor].append(group)
@@ -223,7 +225,8 @@ class _Solver:
                 _tie(group for group in free if group.bits == bits)
 
     def join_ports(self) -> None:
-        """Ports that meet others come last, when the ranges that they would widen are known."""
+        """Tie each reader to its tensor where that costs little. Readers that are tied to other
+        tensors come last, when the ranges that they would widen are known."""
         versions = {(tensor, group.bits): group for tensor, group in self.made.items()}
         for port in sorted(self.ports, key=self.meeting.__contains__):
             tensor, own = self.ports[port]

@@ -19,7 +19,8 @@ from tflite_quantizer.planning.scales import data_ports
 from tflite_quantizer.utils.decibels import decibels
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 
-BULK = 0.99  # The share of a tensor's values that are not its outliers.
+# Round figures, not tuned. A lower share would call more values outliers, and so more ops fragile.
+BULK = 0.99  # The share of a tensor's values that count as its signal.
 MIN_VALUES = 16  # Of each channel, for its variance to mean something.
 
 
@@ -82,7 +83,7 @@ class SqnrEstimator:
         return (max(high, 0) - min(low, 0)) / 255
 
     def _of_tensor(self, tensor: Tensor, decision: Decision, evened: bool = False) -> float:
-        """`evened`: as if each channel had a scale of its own."""
+        """With `evened`, the SQNR as if each channel had a scale of its own."""
         if (tensor, evened) not in self._known:
             step, seen = self._step(tensor, decision), self.bounds.seen.get(tensor)
             channels = seen.channels if seen else None

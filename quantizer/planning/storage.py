@@ -39,7 +39,7 @@ def share_formats(decisions: Sequence[Decision], target: Target) -> list[Decisio
         other = fallbacks.get((decision.rule, weight.constant.key, weight.axis))
         if other is None or _grid(other) == _grid(decision.form):
             return decision
-        # A static kernel has the least choice, so a dynamic lookup follows it in any case.
+        # If both readers left the rule, a dynamic one follows a static one, which has fewer forms.
         if decision.reason and (decision.form.activations or not other.activations):
             return decision
         form = replace(decision.form, bits=other.bits, block=other.block, symmetric=other.symmetric)

@@ -14,13 +14,8 @@ def summarize(plan: Plan) -> list[str]:
             kind = decision.op.label if decision.weights else "other ops"
             changed[decision.describe(), kind].append(decision)
     order = sorted(changed, key=lambda key: not changed[key][0].weights)
-    lines = text.table(
-        (
-            (len(changed[form, kind]), kind, form, _sizes(changed[form, kind]))
-            for form, kind in order
-        ),
-        [0],
-    )
+    rows = ((len(changed[key]), key[1], key[0], _sizes(changed[key])) for key in order)
+    lines = text.table(rows, right=[0])
     for title, is_changed in (("Not as the rule says:", True), ("Left as it was:", False)):
         noted = (d for d in plan.decisions if d.note and (d.form is not None) == is_changed)
         if reasons := by_reason(noted):

@@ -52,7 +52,7 @@ class Weight:
         if form.is_float16:
             return self.constant.key
         grouping = None
-        # Statistics are for the columns, so with them even a lone scale depends on the axis.
+        # An algorithm that uses statistics of the columns depends on the axis, even per tensor.
         if form.block != PER_TENSOR or form.method.uses:
             grouping = (math.prod(self.constant.shape[: self.axis]), self.channels)
         return (self.constant.key, grouping, form.spec, form.algorithm, form.options)
