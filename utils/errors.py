@@ -43,6 +43,10 @@ class QuantizerWarning(UserWarning):
     """The run went through, but perhaps not as the user meant."""
 
 
+def damaged_model(name: str, cause: object) -> ModelError:
+    return ModelError(f"{name} is cut short or damaged ({cause}); export or download it again")
+
+
 def shown(value: object) -> str:
     """A value from the user, cut to size however long or deep it is."""
     return repr(value[:200]) if isinstance(value, str) else reprlib.repr(value)

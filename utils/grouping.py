@@ -1,9 +1,10 @@
 """Disjoint sets (union-find), and connected components."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
 Member = TypeVar("Member", bound="SetMember")
 
 
@@ -30,7 +31,11 @@ def connected(items: Iterable[tuple[T, Iterable[Hashable]]]) -> list[list[T]]:
         for key in keys:
             if (other := first_with.setdefault(key, member).root) is not member.root:
                 member.root.parent = other
-    groups: dict[SetMember, list[T]] = {}
-    for member, item in members.items():
-        groups.setdefault(member.root, []).append(item)
-    return list(groups.values())
+    return [[members[m] for m in group] for group in group_by(members, lambda m: m.root).values()]
+
+
+def group_by(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    groups: dict[Key, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tflite_quantizer.utils.graph.ir import Model, Op, Signature, Subgraph, Tensor
 
-MAX_STEM = 64  # Converters make names of thousands of characters. New tensors need not.
+MAX_STEM = 64  # New names keep this much of the old one, which can be very long.
 
 
 class GraphEditor:
@@ -23,7 +23,7 @@ class GraphEditor:
         self.edges: dict[Subgraph, tuple[tuple[Tensor, ...], tuple[Tensor, ...]]] = {}
         self._before: defaultdict[Op | Subgraph, list[Op]] = defaultdict(list)
         self._after: defaultdict[Op | Subgraph, list[Op]] = defaultdict(list)
-        self._taken = {tensor.name for graph in model.subgraphs for tensor in graph.tensors}
+        self._taken = {tensor.name for tensor in model.tensors()}
         self.serial = itertools.count(2)
 
     def new_name(self, near: Tensor, suffix: str) -> str:
@@ -40,7 +40,7 @@ class GraphEditor:
         return Tensor(self.new_name(near, suffix), values.dtype.name.upper(), values.shape, values)
 
     def current(self, op: Op) -> Op:
-        """As edited so far."""
+        """The op with the edits made so far."""
         return self.edited.get(op) or op
 
     def set_operand(self, op: Op, index: int, tensor: Tensor) -> None:
@@ -89,9 +89,8 @@ class GraphEditor:
                 needed.update(op.inputs)
         if self.swapped:
             graph = replace(graph, tensors=self._swap(graph.tensors))
-            kept = [
-                replace(o, inputs=self._swap(o.inputs), outputs=self._swap(o.outputs)) for o in kept
-            ]
+            swap = self._swap
+            kept = [replace(op, inputs=swap(op.inputs), outputs=swap(op.outputs)) for op in kept]
         return graph.with_ops(kept[::-1], inputs=self._swap(inputs), outputs=self._swap(outputs))
 
 

@@ -6,7 +6,7 @@ from tflite_quantizer.utils.graph.ir import Op, Subgraph, Tensor
 
 
 class GraphIndex:
-    """Over one subgraph or several. Ops are listed in the order in which they run."""
+    """An index of one or more subgraphs. Ops are listed in the order in which they run."""
 
     def __init__(self, *graphs: Subgraph) -> None:
         self.producers: dict[Tensor, Op] = {}

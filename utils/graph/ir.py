@@ -111,11 +111,8 @@ class Op:
         """The subgraphs that this op runs."""
         if self.options_type not in SUBGRAPH_OPTIONS:
             return []
-        return [
-            index
-            for name in SUBGRAPH_OPTIONS[self.options_type]
-            for index in np.ravel(self.options.get(name, 0)).tolist()
-        ]
+        fields = (self.options.get(name, 0) for name in SUBGRAPH_OPTIONS[self.options_type])
+        return [index for indices in fields for index in np.ravel(indices).tolist()]
 
     def operand(self, index: int) -> Tensor | None:
         """An input that may be omitted, also by a list that ends early."""
@@ -195,6 +192,14 @@ class Model:
 
     def ops(self) -> Iterator[Op]:
         return (op for graph in self.subgraphs for op in graph.ops)
+
+    def tensors(self) -> Iterator[Tensor]:
+        return (tensor for graph in self.subgraphs for tensor in graph.tensors)
+
+    def constant_bytes(self) -> int:
+        """The size of all constants, with shared data counted once."""
+        sizes = {id(t.data): t.data.nbytes for t in self.tensors() if t.data is not None}
+        return sum(sizes.values())
 
     def entry_points(self) -> tuple[Signature, ...]:
         """The signatures, or without any the main subgraph under its tensors' names."""

@@ -4,8 +4,7 @@ import io
 import re
 from typing import Any, BinaryIO
 
-import numpy as np
-from numpy.typing import NDArray
+from tflite_quantizer.utils.system.files import Bytes
 
 _END_RECORD = b"PK\x05\x06"
 _END_RECORD_SIZE = 22
@@ -17,7 +16,7 @@ _START = rb"PK\x03\x04|P(K\x03?)?\Z"
 class _ArrayFile(io.RawIOBase):
     """A file over an array. io.BytesIO would copy the whole model."""
 
-    def __init__(self, data: NDArray[np.uint8]) -> None:
+    def __init__(self, data: Bytes) -> None:
         self._data, self._position = data, 0
 
     def seek(self, offset: int, whence: int = 0) -> int:
@@ -30,7 +29,7 @@ class _ArrayFile(io.RawIOBase):
         return chunk
 
 
-def find_archive(file: NDArray[np.uint8], model_end: int) -> bytes | None:
+def find_archive(file: Bytes, model_end: int) -> bytes | None:
     """The end of `file`, from the first member of its appended zip on.
 
     Raises ValueError for a zip that begins after the model's data and is not whole.
@@ -43,7 +42,7 @@ def find_archive(file: NDArray[np.uint8], model_end: int) -> bytes | None:
     return archive
 
 
-def _whole_archive(file: NDArray[np.uint8], last: bytes) -> bytes | None:
+def _whole_archive(file: Bytes, last: bytes) -> bytes | None:
     import zipfile  # Most models have no archive, and this import would be a tenth of their job.
 
     record = last[last.rindex(_END_RECORD) :]

@@ -8,32 +8,22 @@ from itertools import pairwise
 from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tflite_quantizer.utils import limits
-from tflite_quantizer.utils.errors import ModelError
+from tflite_quantizer.utils.errors import ModelError, damaged_model
 from tflite_quantizer.utils.modelfile.flatbuffer import Decoder, Kind, Table
 from tflite_quantizer.utils.modelfile.schema import BYTES, U8, U64
 from tflite_quantizer.utils.modelfile.writer import COPY_BYTES, ModelFile
-from tflite_quantizer.utils.system.files import release
-
-Bytes = NDArray[np.uint8]
+from tflite_quantizer.utils.system.files import Bytes, release
 
 MAJOR_VERSION = 1
 BLOCK = 1 << 14  # Sections start at multiples of this, so that runtimes can map them.
 MODEL, WEIGHTS = 3, 7
 KINDS = {
-    1: "binary data",
-    MODEL: "model",
-    4: "SentencePiece tokenizer",
-    5: "LLM metadata",
-    6: "Hugging Face tokenizer",
-    WEIGHTS: "weights",
-    8: "embedding metadata",
-    9: "executor metadata",
-    10: "TTS metadata",
-    11: "ASR metadata",
-}
+    1: "binary data", MODEL: "model", 4: "SentencePiece tokenizer", 5: "LLM metadata",
+    6: "Hugging Face tokenizer", WEIGHTS: "weights", 8: "embedding metadata",
+    9: "executor metadata", 10: "TTS metadata", 11: "ASR metadata",
+}  # fmt: skip
 
 _PREFIX = struct.Struct("<8sIII4xQ")  # Magic, version, and the end of the header.
 _STRING_TAG = 9
@@ -109,9 +99,7 @@ def read_container(data: Bytes, name: str = "the container") -> Container:
         raise
     except (struct.error, KeyError, ValueError) as error:
         cause = error if isinstance(error, ValueError) else "the header is incomplete"
-        raise ModelError(
-            f"{name} is cut short or damaged ({cause}); export or download it again"
-        ) from None
+        raise damaged_model(name, cause) from None
     return Container(data, (major, minor, patch), header_end, list_at, sections)
 
 

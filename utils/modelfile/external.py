@@ -5,14 +5,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.system.files import map_file
+from tflite_quantizer.utils.system.files import Bytes, map_file
 from tflite_quantizer.utils.text import quoted
 
-Bytes = NDArray[np.uint8]
 OpenGroup = Callable[[str], Bytes]
 """Gives all the bytes of a group of external buffers, by the group's name."""
 

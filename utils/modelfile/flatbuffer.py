@@ -19,22 +19,19 @@ from tflite_quantizer.utils.graph.ir import Data
 
 ALIGNMENT = 16
 MAX_SIZE = 2**31 - 1
-MAX_BUILT_ARRAY_BYTES = 1024
-MAX_VTABLE_BYTES = 256
+MAX_BUILT_ARRAY_BYTES = 1024  # Larger arrays are streamed, not copied in memory. A round figure.
+MAX_VTABLE_BYTES = 256  # Room for 126 fields, well above any table in the schema.
 UNKNOWN = "unknown scalars"
-TABLE_COST, NUMBER_COST = 64, 8  # In bytes, against the limit on a graph.
+TABLE_COST, NUMBER_COST = 64, 8  # Rough bytes once decoded, counted against the graph limit.
 
 Values = Mapping[str, Any]
 
 _u32 = struct.Struct("<I").unpack_from
 _i32 = struct.Struct("<i").unpack_from
-_BUILDER_TYPES = dict(
-    zip(
-        "?bBhHiIqQf",
-        "Bool Int8 Uint8 Int16 Uint16 Int32 Uint32 Int64 Uint64 Float32".split(),  # noqa: SIM905
-        strict=True,
-    )
-)
+_BUILDER_TYPES = {
+    "?": "Bool", "b": "Int8", "B": "Uint8", "h": "Int16", "H": "Uint16",
+    "i": "Int32", "I": "Uint32", "q": "Int64", "Q": "Uint64", "f": "Float32",
+}  # fmt: skip
 SCALAR_CODES = {name: code for code, name in _BUILDER_TYPES.items()}
 
 
@@ -265,15 +262,12 @@ class Table(Kind):
         if length > MAX_VTABLE_BYTES:
             raise ValueError("a table has more fields than any schema")
         offsets = struct.unpack_from(f"<{max(length // 2 - 2, 0)}H", decoder.view, vtable + 4)
-        layout: list[tuple[str, int, Callable[..., Any]]] = [
-            (name, offset, kind.bind(offset - offsets[slot - 1], offsets[slot - 1]))
-            if isinstance(kind, Union)
-            else (name, offset, kind.read)
-            for slot, ((name, kind), offset) in enumerate(
-                zip(self.fields.items(), offsets, strict=False)
-            )
-            if offset
-        ]
+        layout: list[tuple[str, int, Callable[..., Any]]] = []
+        for slot, (name, kind) in enumerate(self.fields.items()):
+            if slot < len(offsets) and (offset := offsets[slot]):
+                tag = offsets[slot - 1]
+                read = kind.bind(offset - tag, tag) if isinstance(kind, Union) else kind.read
+                layout.append((name, offset, read))
         if any(offsets[len(self.fields) :]):
             layout.append((UNKNOWN, 0, lambda d, at: self._unknown(d, at, offsets, table_size)))
         return layout

@@ -2,8 +2,7 @@
 
 import re
 
-import numpy as np
-from numpy.typing import NDArray
+from tflite_quantizer.utils.system.files import Bytes
 
 CONTAINER_MAGIC = b"LITERTLM"
 # A pattern for the first bytes, and what a match is.
@@ -24,11 +23,11 @@ _LOOKALIKES = {
 }
 
 
-def is_container(data: NDArray[np.uint8]) -> bool:
+def is_container(data: Bytes) -> bool:
     return data[: len(CONTAINER_MAGIC)].tobytes() == CONTAINER_MAGIC
 
 
-def describe_file(data: NDArray[np.uint8]) -> str:
+def describe_file(data: Bytes) -> str:
     """Completes the sentence "The file is ..."."""
     head = data[:256].tobytes()
     guesses = (what for pattern, what in _LOOKALIKES.items() if re.match(pattern, head))

@@ -3,16 +3,15 @@
 import struct
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tflite_quantizer.utils.errors import ModelError
 from tflite_quantizer.utils.graph.codes import from_real
 from tflite_quantizer.utils.graph.ir import Model
 from tflite_quantizer.utils.modelfile.flatbuffer import Decoder, Kind, Table, Tables, Vector
 from tflite_quantizer.utils.modelfile.schema import U8
+from tflite_quantizer.utils.system.files import Bytes
 
 # Derived from op versions and tensor sizes. Runtimes work without them.
 DROPPED = ("min_runtime_version", "OfflineMemoryAllocation")
@@ -22,16 +21,15 @@ INTERFACE_DESCRIPTION = "TFLITE_METADATA"
 
 def mend_metadata(model: Model, source: Model) -> Model:
     """`model`, which was made from `source`, with metadata that is true again."""
-    menders = {
-        CONTROL_DEPENDENCIES: partial(_renumber, model),
-        INTERFACE_DESCRIPTION: partial(_restate_extremes, model, source),
-    }
-    kept = [(name, data) for name, data in model.metadata if name not in DROPPED]
-    metadata = tuple(
-        (name, menders[name](data) if name in menders and data is not None else data)
-        for name, data in kept
-    )
-    return replace(model, metadata=metadata)
+    metadata = []
+    for name, data in model.metadata:
+        if data is not None and name == CONTROL_DEPENDENCIES:
+            data = _renumber(model, data)
+        elif data is not None and name == INTERFACE_DESCRIPTION:
+            data = _restate_extremes(model, source, data)
+        if name not in DROPPED:
+            metadata.append((name, data))
+    return replace(model, metadata=tuple(metadata))
 
 
 def _path_to(name: str, **kinds: tuple[int, Kind]) -> Table:
@@ -42,16 +40,11 @@ def _path_to(name: str, **kinds: tuple[int, Kind]) -> Table:
 
 _STATS = _path_to("Stats", max=(0, Vector("<f4")), min=(1, Vector("<f4")))
 _TENSORS = Tables(_path_to("TensorMetadata", stats=(5, _STATS)))
-_DESCRIPTION = _path_to(
-    "ModelMetadata",
-    subgraphs=(
-        3,
-        Tables(_path_to("SubGraphMetadata", inputs=(2, _TENSORS), outputs=(3, _TENSORS))),
-    ),
-)
+_SUBGRAPHS = Tables(_path_to("SubGraphMetadata", inputs=(2, _TENSORS), outputs=(3, _TENSORS)))
+_DESCRIPTION = _path_to("ModelMetadata", subgraphs=(3, _SUBGRAPHS))
 
 
-def _restate_extremes(model: Model, source: Model, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def _restate_extremes(model: Model, source: Model, data: Bytes) -> Bytes:
     """The least and greatest value of an input or output that became an integer, as codes."""
     copy, old, new = data.copy(), source.subgraphs[0], model.subgraphs[0]
     try:
@@ -67,7 +60,7 @@ def _restate_extremes(model: Model, source: Model, data: NDArray[np.uint8]) -> N
     return data if np.array_equal(copy, data) else copy
 
 
-def _renumber(model: Model, data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def _renumber(model: Model, data: Bytes) -> Bytes:
     """Varints: a version, a subgraph count, and for each a count and pairs of op positions."""
     numbers = _read_varints(data.tobytes())
     try:

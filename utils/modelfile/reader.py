@@ -6,28 +6,17 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.graph.ir import (
-    Blocks,
-    Model,
-    Op,
-    Quantization,
-    Signature,
-    Subgraph,
-    Tensor,
-)
+from tflite_quantizer.utils.errors import ModelError, damaged_model
+from tflite_quantizer.utils.graph import ir
+from tflite_quantizer.utils.graph.ir import Model, Op, Quantization, Signature, Subgraph, Tensor
 from tflite_quantizer.utils.modelfile import schema
 from tflite_quantizer.utils.modelfile.archive import find_archive
 from tflite_quantizer.utils.modelfile.flatbuffer import Decoder
 from tflite_quantizer.utils.modelfile.identify import describe_file
 from tflite_quantizer.utils.modelfile.structure import check_structure
-from tflite_quantizer.utils.system.files import release
+from tflite_quantizer.utils.system.files import Bytes, release
 from tflite_quantizer.utils.text import quoted
 
-Bytes = NDArray[np.uint8]
 Fields = dict[str, Any]
 T = TypeVar("T")
 
@@ -52,9 +41,7 @@ def read_model(
         raise ModelError(f"{name}: {error}") from None
     except (struct.error, ValueError, IndexError) as error:
         cause = "an offset points outside the file" if isinstance(error, struct.error) else error
-        raise ModelError(
-            f"{name} is cut short or damaged ({cause}); export or download it again"
-        ) from None
+        raise damaged_model(name, cause) from None
     finally:
         release(data)
 
@@ -123,10 +110,8 @@ def _subgraph(
     for index, tensor in enumerate(unlinked):
         if tensor.quantization and tensor.quantization.extra.get("details"):
             tensors[index] = replace(tensor, quantization=_link(tensor.quantization, unlinked))
-    ops = tuple(
-        _op(op, position, tensors, codes, file)
-        for position, op in enumerate(fields.pop("operators", ()))
-    )
+    operators = enumerate(fields.pop("operators", ()))
+    ops = tuple(_op(op, position, tensors, codes, file) for position, op in operators)
     inputs, outputs = (_tensors(fields.pop(side, ()), tensors) for side in ("inputs", "outputs"))
     return Subgraph(fields.pop("name", None), tuple(tensors), inputs, outputs, ops, fields)
 
@@ -145,14 +130,9 @@ def _tensor(fields: Fields, buffers: Sequence[Bytes | None]) -> Tensor:
         scale, zero_point = stored.pop("scale", None), stored.pop("zero_point", None)
         axis = stored.pop("quantized_dimension", 0)
         quantization = Quantization(scale, zero_point, axis, None, stored)
-    return Tensor(
-        fields.pop("name", ""),
-        schema.TYPES.name(fields.pop("type", 0)),
-        fields.pop("shape", ()),
-        _at(buffers, buffer, "buffer") if buffer else None,
-        quantization,
-        fields,
-    )
+    name, type_name = fields.pop("name", ""), schema.TYPES.name(fields.pop("type", 0))
+    data = _at(buffers, buffer, "buffer") if buffer else None
+    return Tensor(name, type_name, fields.pop("shape", ()), data, quantization, fields)
 
 
 def _link(quantization: Quantization, tensors: Sequence[Tensor]) -> Quantization:
@@ -167,7 +147,7 @@ def _link(quantization: Quantization, tensors: Sequence[Tensor]) -> Quantization
         None if (index := details.pop(name, 0)) < 0 else _at(tensors, index, "tensor")
         for name in ("scales", "zero_points")
     )
-    blocks = Blocks(scales, details.pop("block_size", 0), zero_points, table, details)
+    blocks = ir.Blocks(scales, details.pop("block_size", 0), zero_points, table, details)
     return replace(quantization, blocks=blocks, extra=extra)
 
 

@@ -10,18 +10,8 @@ import numpy as np
 import tflite
 
 from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.modelfile.flatbuffer import (
-    SCALAR_CODES,
-    FilePosition,
-    Kind,
-    Numbers,
-    Scalar,
-    Table,
-    Tables,
-    Text,
-    Union,
-    Vector,
-)
+from tflite_quantizer.utils.modelfile import flatbuffer
+from tflite_quantizer.utils.modelfile.flatbuffer import Kind, Numbers, Table, Tables, Union, Vector
 
 IDENTIFIER = b"TFL3"
 
@@ -67,8 +57,8 @@ def numpy_type(tensor_type: str) -> np.dtype[Any]:
     return np.dtype(tensor_type.lower())
 
 
-BOOL, I8, U8, I32, U32, U64 = map(Scalar, "?bBiIQ")
-TEXT, INTS, BYTES = Text(), Numbers("i"), Vector("u1")
+BOOL, I8, U8, I32, U32, U64 = map(flatbuffer.Scalar, "?bBiIQ")
+TEXT, INTS, BYTES = flatbuffer.Text(), Numbers("i"), Vector("u1")
 
 # (slot, name, kind) of the option fields that `tflite` has no builder function for.
 _UNLISTED_OPTIONS: dict[str, list[tuple[int, str, Kind]]] = {
@@ -101,8 +91,8 @@ def options_table(name: str) -> Table:
             continue
         method, slot = _Probe()(function)
         kind: Kind = TEXT
-        if code := SCALAR_CODES.get(method.removeprefix("Prepend").removesuffix("Slot")):
-            kind = Scalar(code)
+        if code := flatbuffer.SCALAR_CODES.get(method.removeprefix("Prepend").removesuffix("Slot")):
+            kind = flatbuffer.Scalar(code)
         elif start_vector := functions.get(f"{name}Start{field}Vector"):
             kind = Numbers({1: "B", 2: "h", 4: "i", 8: "q"}[_Probe()(start_vector)[1]])
         fields[slot] = (re.sub(r"(?<!^)(?=[A-Z])", "_", field).lower(), kind)
@@ -126,111 +116,71 @@ def _table(table_name: str, /, **fields: Kind) -> Table:
     return Table(table_name, fields)
 
 
+# The tables of schema.fbs, with their fields in slot order.
+# fmt: off
 _BLOCK_FIELDS = {"scales": I32, "zero_points": I32, "block_size": I32}
+_DETAILS = _one_of(
+    "quantization scheme",
+    _table("CustomQuantization", custom=BYTES),
+    _table("BlockwiseQuantization", **_BLOCK_FIELDS, block_shape=INTS),
+    _table("MultiAxisQuantization", **_BLOCK_FIELDS, quantized_dimensions=INTS),
+)
 QUANTIZATION = _table(
     "QuantizationParameters",
-    min=Vector("<f4"),
-    max=Vector("<f4"),
-    scale=Vector("<f4"),
-    zero_point=Vector("<i8"),
-    details_type=U8,
-    details=_one_of(
-        "quantization scheme",
-        _table("CustomQuantization", custom=BYTES),
-        _table("BlockwiseQuantization", **_BLOCK_FIELDS, block_shape=INTS),
-        _table("MultiAxisQuantization", **_BLOCK_FIELDS, quantized_dimensions=INTS),
-    ),
-    quantized_dimension=I32,
+    min=Vector("<f4"), max=Vector("<f4"), scale=Vector("<f4"), zero_point=Vector("<i8"),
+    details_type=U8, details=_DETAILS, quantized_dimension=I32,
 )
 _SPARSE_INDICES = _one_of(
     "sparse index type", *(_table("IndexVector", values=Vector(t)) for t in ("<i4", "<u2", "u1"))
 )
-SPARSITY = _table(
-    "SparsityParameters",
-    traversal_order=INTS,
-    block_map=INTS,
-    dim_metadata=Tables(
-        _table(
-            "DimensionMetadata",
-            format=I8,
-            dense_size=I32,
-            array_segments_type=U8,
-            array_segments=_SPARSE_INDICES,
-            array_indices_type=U8,
-            array_indices=_SPARSE_INDICES,
-        )
-    ),
+_DIMENSION = _table(
+    "DimensionMetadata",
+    format=I8, dense_size=I32,
+    array_segments_type=U8, array_segments=_SPARSE_INDICES,
+    array_indices_type=U8, array_indices=_SPARSE_INDICES,
 )
+SPARSITY = _table(
+    "SparsityParameters", traversal_order=INTS, block_map=INTS, dim_metadata=Tables(_DIMENSION)
+)
+_VARIANT = _table("VariantSubType", shape=INTS, type=I8, has_rank=BOOL)
 TENSOR = _table(
     "Tensor",
-    shape=INTS,
-    type=I8,
-    buffer=U32,
-    name=TEXT,
-    quantization=QUANTIZATION,
-    is_variable=BOOL,
-    sparsity=SPARSITY,
-    shape_signature=INTS,
-    has_rank=BOOL,
-    variant_tensors=Tables(_table("VariantSubType", shape=INTS, type=I8, has_rank=BOOL)),
+    shape=INTS, type=I8, buffer=U32, name=TEXT, quantization=QUANTIZATION, is_variable=BOOL,
+    sparsity=SPARSITY, shape_signature=INTS, has_rank=BOOL, variant_tensors=Tables(_VARIANT),
     external_buffer=U32,
 )
 OPERATOR = _table(
     "Operator",
-    opcode_index=U32,
-    inputs=INTS,
-    outputs=INTS,
-    builtin_options_type=U8,
-    builtin_options=_options("builtin_options"),
-    custom_options=BYTES,
-    custom_options_format=I8,
-    mutating_variable_inputs=Numbers("?"),
-    intermediates=INTS,
-    large_custom_options_offset=FilePosition(),
-    large_custom_options_size=U64,
-    builtin_options_2_type=U8,
-    builtin_options_2=_options("builtin_options_2"),
+    opcode_index=U32, inputs=INTS, outputs=INTS,
+    builtin_options_type=U8, builtin_options=_options("builtin_options"),
+    custom_options=BYTES, custom_options_format=I8,
+    mutating_variable_inputs=Numbers("?"), intermediates=INTS,
+    large_custom_options_offset=flatbuffer.FilePosition(), large_custom_options_size=U64,
+    builtin_options_2_type=U8, builtin_options_2=_options("builtin_options_2"),
     debug_metadata_index=I32,
 )
 SUBGRAPH = _table(
     "SubGraph",
-    tensors=Tables(TENSOR),
-    inputs=INTS,
-    outputs=INTS,
-    operators=Tables(OPERATOR),
-    name=TEXT,
+    tensors=Tables(TENSOR), inputs=INTS, outputs=INTS, operators=Tables(OPERATOR), name=TEXT,
     debug_metadata_index=I32,
 )
+_CODE = _table(
+    "OperatorCode", deprecated_builtin_code=I8, custom_code=TEXT, version=I32, builtin_code=I32
+)
 _TENSOR_MAPS = Tables(_table("TensorMap", name=TEXT, tensor_index=U32))
+_SIGNATURE = _table(
+    "SignatureDef",
+    inputs=_TENSOR_MAPS, outputs=_TENSOR_MAPS, signature_key=TEXT, deprecated_tag=TEXT,
+    subgraph_index=U32,
+)
+_EXTERNAL = _table("ExternalBuffer", id=U32, group=U32, offset=U64, length=U64, packing=TEXT)
 MODEL = _table(
     "Model",
-    version=U32,
-    operator_codes=Tables(
-        _table(
-            "OperatorCode",
-            deprecated_builtin_code=I8,
-            custom_code=TEXT,
-            version=I32,
-            builtin_code=I32,
-        )
-    ),
-    subgraphs=Tables(SUBGRAPH),
-    description=TEXT,
-    buffers=Tables(_table("Buffer", data=BYTES, offset=FilePosition(), size=U64)),
-    metadata_buffer=INTS,
-    metadata=Tables(_table("Metadata", name=TEXT, buffer=U32)),
-    signature_defs=Tables(
-        _table(
-            "SignatureDef",
-            inputs=_TENSOR_MAPS,
-            outputs=_TENSOR_MAPS,
-            signature_key=TEXT,
-            deprecated_tag=TEXT,
-            subgraph_index=U32,
-        )
-    ),
+    version=U32, operator_codes=Tables(_CODE), subgraphs=Tables(SUBGRAPH), description=TEXT,
+    buffers=Tables(_table("Buffer", data=BYTES, offset=flatbuffer.FilePosition(), size=U64)),
+    metadata_buffer=INTS, metadata=Tables(_table("Metadata", name=TEXT, buffer=U32)),
+    signature_defs=Tables(_SIGNATURE),
     external_buffer_groups=Tables(_table("ExternalBufferGroup", name=TEXT)),
-    external_buffers=Tables(
-        _table("ExternalBuffer", id=U32, group=U32, offset=U64, length=U64, packing=TEXT)
-    ),
+    external_buffers=Tables(_EXTERNAL),
 )
+# fmt: on

@@ -19,10 +19,10 @@ from tflite_quantizer.utils.text import quoted
 
 
 def check_structure(model: Model, file_size: int) -> None:
-    tensors = [tensor for graph in model.subgraphs for tensor in graph.tensors]
+    tensors = list(model.tensors())
     sizes = {shape: _size(shape) for shape in {tensor.shape for tensor in tensors}}
     # First, since it bounds the work of checking sparse layouts.
-    _check_growth([tensor for tensor in tensors if tensor.data is not None], file_size)
+    _check_growth(model, file_size)
     for tensor in tensors:
         if problem := _tensor_problem(tensor, sizes[tensor.shape]):
             raise ValueError(f"the tensor {quoted(tensor.name)} {problem}")
@@ -32,7 +32,7 @@ def check_structure(model: Model, file_size: int) -> None:
 
 
 def _size(shape: tuple[int, ...]) -> int:
-    """-1 for a shape that no tensor has."""
+    """The number of elements, or -1 if a dimension is negative."""
     if len(shape) > limits.MAX_RANK:
         raise ModelError(limits.over("a tensor", limits.MAX_RANK, "dimensions"))
     if min(shape, default=0) < 0:
@@ -111,11 +111,11 @@ def _check_calls(graphs: Sequence[Subgraph]) -> None:
     raise ValueError(f"subgraphs call themselves, or nest over {limits.MAX_CALL_DEPTH} deep")
 
 
-def _check_growth(constants: Sequence[Tensor], file_size: int) -> None:
+def _check_growth(model: Model, file_size: int) -> None:
     """Buffers can overlap and sparse tensors unfold, so the file's size bounds neither."""
-    stored = {id(t.data): t.data.nbytes for t in constants if t.data is not None}
-    if sum(stored.values()) > limits.MAX_MODEL_BYTES:
+    if model.constant_bytes() > limits.MAX_MODEL_BYTES:
         raise ModelError(limits.over("the sum of its constants", limits.MAX_MODEL_BYTES, "bytes"))
     room = limits.room(file_size, limits.SPARSE_GROWTH)
-    if sum(4 * tensor.size for tensor in constants if "sparsity" in tensor.extra) > room:
+    unfolded = (t for t in model.tensors() if t.data is not None and "sparsity" in t.extra)
+    if sum(4 * tensor.size for tensor in unfolded) > room:
         raise ModelError(limits.over("the full size of its sparse tensors", room, "bytes"))

@@ -10,27 +10,19 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from tflite_quantizer.utils.graph.ir import (
-    Data,
-    Model,
-    Op,
-    Pending,
-    Quantization,
-    Signature,
-    Subgraph,
-    Tensor,
-)
+from tflite_quantizer.utils.graph import ir
+from tflite_quantizer.utils.graph.ir import Data, Model, Op, Pending, Subgraph, Tensor
 from tflite_quantizer.utils.modelfile import schema
 from tflite_quantizer.utils.modelfile.archive import append_archive
-from tflite_quantizer.utils.modelfile.flatbuffer import MAX_SIZE, Encoder, Layout, Placement
+from tflite_quantizer.utils.modelfile.flatbuffer import MAX_SIZE, Encoder, Layout
 from tflite_quantizer.utils.system.files import release
 from tflite_quantizer.utils.system.threads import Task, run_tasks
 
 Fields = dict[str, Any]
 Indices = Mapping[Tensor | None, int]
 
-COPY_BYTES = 1 << 23
-MIN_OUTSIDE_BYTES = 1024
+COPY_BYTES = 1 << 23  # Copied at a time: fewer calls against more mapped memory. A round figure.
+MIN_OUTSIDE_BYTES = 1024  # Smaller buffers stay inside the flatbuffer even in a model over 2 GB.
 MAX_DEPRECATED_CODE = 127
 _OUTSIDE_MARK = ("buffer_location", np.frombuffer(b"outside flatbuffers", np.uint8))
 
@@ -71,13 +63,14 @@ class ModelFile:
             release(part)
 
         file.write(self.layout.tables)
+        arrays = [place.data for place in self.layout.placements]
         tasks = [
             Task(min(COPY_BYTES, array.nbytes - offset), partial(copy, array, offset))
-            for array in _known(self.layout.placements)
+            for array in arrays
+            if isinstance(array, np.ndarray)
             for offset in range(0, array.nbytes, COPY_BYTES)
         ]
-        pending = (p.data for p in self.layout.placements if isinstance(p.data, Pending))
-        for make_tasks in dict.fromkeys(data.tasks for data in pending):
+        for make_tasks in dict.fromkeys(a.tasks for a in arrays if isinstance(a, Pending)):
             tasks += make_tasks(sink)
         run_tasks(tasks, "Writing")
         file.seek(start + self.layout.size - 1)
@@ -86,19 +79,9 @@ class ModelFile:
             append_archive(self.archive, file, start)
 
 
-def _known(placements: list[Placement]) -> Iterator[NDArray[Any]]:
-    return (place.data for place in placements if isinstance(place.data, np.ndarray))
-
-
 def lay_out(model: Model) -> ModelFile:
     """Weights go inside the flatbuffer, where every runtime finds them, unless they cannot fit."""
-    constants = {
-        id(tensor.data): tensor.data.nbytes
-        for graph in model.subgraphs
-        for tensor in graph.tensors
-        if tensor.data is not None
-    }
-    if sum(constants.values()) < MAX_SIZE:
+    if model.constant_bytes() < MAX_SIZE:
         layout = _Flattener(model, outside=False).layout()
         if layout.size < MAX_SIZE:
             return ModelFile(layout, model.archive)
@@ -156,7 +139,7 @@ class _Flattener:
                 "deprecated_builtin_code": min(number, MAX_DEPRECATED_CODE),
             }
 
-    def _signature(self, signature: Signature) -> Fields:
+    def _signature(self, signature: ir.Signature) -> Fields:
         indices = self.indices[signature.subgraph]
         return {
             "signature_key": signature.key,
@@ -203,7 +186,7 @@ class _Flattener:
         return fields
 
 
-def _quantization(quantization: Quantization, indices: Indices) -> Fields:
+def _quantization(quantization: ir.Quantization, indices: Indices) -> Fields:
     fields = {
         "scale": quantization.scale,
         "zero_point": quantization.zero_point,

@@ -16,8 +16,9 @@ from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import OutputExistsError, QuantizerError, expect
 
 StrPath = str | os.PathLike[str]
+Bytes = NDArray[np.uint8]
 
-# A fault maps up to this much around it, and a release is a system call, so releases are pooled.
+# A page fault can map a whole 2 MB huge page. Releases are system calls, so they are batched.
 HUGE_PAGE = 1 << 21
 
 
@@ -36,7 +37,7 @@ class _Mapping(mmap.mmap):
             self.madvise(mmap.MADV_DONTNEED, start, end - start + -end % HUGE_PAGE)
 
 
-def map_file(file: BinaryIO) -> NDArray[np.uint8]:
+def map_file(file: BinaryIO) -> Bytes:
     """The bytes of an open file as a read-only array. Pages are read when first touched."""
     if not os.fstat(file.fileno()).st_size:
         return np.empty(0, np.uint8)
@@ -80,9 +81,8 @@ def check_output(path: StrPath, overwrite: bool, inputs: Iterable[StrPath] = ())
         path = final
     folder = next(filter(Path.exists, final.parents), final)
     code = errno.EACCES if folder.is_dir() else errno.ENOTDIR
-    if (path.is_file() or not path.exists()) and not (
-        folder.is_dir() and os.access(folder, os.W_OK)
-    ):
+    is_writable = folder.is_dir() and os.access(folder, os.W_OK)
+    if (path.is_file() or not path.exists()) and not is_writable:
         raise OSError(code, os.strerror(code), str(path))
     if not path.exists():
         return
@@ -119,7 +119,7 @@ def atomic_output(
             unfinished.unlink()
 
 
-def sha256(*arrays: NDArray[np.uint8]) -> bytes:
+def sha256(*arrays: Bytes) -> bytes:
     import hashlib  # Loading OpenSSL is slow, and most runs need no hash.
 
     digest = hashlib.sha256()

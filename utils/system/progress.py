@@ -4,7 +4,7 @@ import sys
 import time
 from typing import Any
 
-QUIET_SECONDS = 0.7
+QUIET_SECONDS = 0.7  # Shorter work shows no bar and skips importing tqdm. Not tuned.
 
 
 class Progress:

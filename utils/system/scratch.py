@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_KEPT_BYTES = 1 << 22
+MAX_KEPT_BYTES = 1 << 22  # Holds a float32 tile. Larger buffers are not kept, to bound memory.
 
 Scalar = TypeVar("Scalar", bound=np.generic)
 _buffers = threading.local()

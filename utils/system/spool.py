@@ -11,9 +11,10 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-MAX_IN_MEMORY = 1 << 20
-MIN_PATCHED_BYTES = 1 << 14
-MAX_PATCH_SHARE = 1 / 8
+# These trade time against memory and disk space. Round figures.
+MAX_IN_MEMORY = 1 << 20  # A larger spool moves to disk.
+MIN_PATCHED_BYTES = 1 << 14  # Smaller arrays are always stored whole.
+MAX_PATCH_SHARE = 1 / 8  # So is an array whose patch would exceed this share of its size.
 _WORD = np.dtype("<u4")
 
 
@@ -43,9 +44,8 @@ class Spool:
         offset, layout = self.size, (array.dtype, array.shape)
         content, base = np.ascontiguousarray(array).reshape(-1).view(np.uint8), None
         if series is not None and MIN_PATCHED_BYTES <= array.nbytes < 1 << 32:
-            base = Parked(
-                self, self._bases.setdefault((series, layout), offset), array.nbytes, *layout
-            )
+            base_offset = self._bases.setdefault((series, layout), offset)
+            base = Parked(self, base_offset, array.nbytes, *layout)
             patch = _patch(content, base) if base.offset < offset else None
             if patch is None:
                 self._bases[series, layout], base = offset, None

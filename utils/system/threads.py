@@ -17,6 +17,7 @@ from tflite_quantizer.utils.errors import expect_count
 from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.utils.system.scratch import keep_freed_memory
 
+# The limits here are round figures.
 # Each thread holds a few tens of MB, and memory bandwidth runs out at about this many.
 MAX_DEFAULT_THREADS = 4
 # Smaller tasks are mostly Python, so threads would only fight over the interpreter lock.
