@@ -7,13 +7,6 @@ from tflite_quantizer.algorithms.registry import Algorithm, register
 from tflite_quantizer.algorithms.tensor import QuantizedTensor, quantize_array
 
 __all__ = [
-    "AdaQuantTensor",
-    "Algorithm",
-    "Inputs",
-    "QuantizedTensor",
-    "Spec",
-    "UniformQuantParams",
-    "adaquant_array",
-    "quantize_array",
-    "register",
-]
+    "AdaQuantTensor", "Algorithm", "Inputs", "QuantizedTensor", "Spec", "UniformQuantParams",
+    "adaquant_array", "quantize_array", "register",
+]  # fmt: skip

@@ -15,11 +15,13 @@ from tflite_quantizer.algorithms.tiling import float_tiles
 from tflite_quantizer.utils.errors import QuantizerError
 from tflite_quantizer.utils.system.scratch import scratch
 
+# Both trade size for accuracy, and no tuning is recorded for either. A smaller weight gives more
+# levels. The floor is a weight's least signal-to-noise ratio, of which 6 dB cost one bit.
 DEFAULT_WEIGHT = 0.01
 NOISE_FLOOR_DB = 32.0
 MAX_NOISE_FLOOR_DB = 150.0  # Beyond the precision of float32.
 MAX_BITS = 16
-_GAUSSIAN_DEVIATION = math.sqrt(math.pi / 2)  # For a mean magnitude of 1.
+_GAUSSIAN_DEVIATION = math.sqrt(math.pi / 2)  # Of a Gaussian whose mean magnitude is 1.
 
 
 def check_options(weight: float, noise_floor: float = NOISE_FLOOR_DB) -> None:
@@ -32,14 +34,14 @@ def check_options(weight: float, noise_floor: float = NOISE_FLOOR_DB) -> None:
 
 
 def formula_bits(span: float, source_bits: int = 32, weight: float = DEFAULT_WEIGHT) -> int:
-    """The published width for values of `source_bits` that lie `span` apart, but at least 1."""
+    """The paper's bit width, at least 1, for `source_bits`-bit values whose range is `span`."""
     levels = math.sqrt(span * source_bits * math.log(4) / weight)
     return max((math.ceil(min(levels, 2.0**64)) - 1).bit_length(), 1)
 
 
 @dataclass(frozen=True, slots=True)
 class Spread:
-    """What the choice of a step needs to know of a tensor."""
+    """A tensor's range and signal level, from which its quantization step is chosen."""
 
     span: float  # Not finite if a value is not.
     signal: float

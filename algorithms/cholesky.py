@@ -6,7 +6,7 @@ import numpy as np
 from tflite_quantizer.algorithms.grid import Floats
 from tflite_quantizer.utils.system.threads import matmul
 
-SMALL = 96
+SMALL = 96  # Up to this size, one NumPy call replaces further halving. A round figure.
 
 
 def factor(matrices: Floats) -> tuple[Floats, Floats]:

@@ -9,8 +9,8 @@ from tflite_quantizer.utils.system.scratch import scratch
 
 MAX = 65504.0
 MIN_NORMAL = 2.0**-14
-_FAST_ABOVE = 4096  # Below this many values, one NumPy call beats several.
-_EXPONENT_GAP = np.float32(2.0**112)  # Between the two formats' biases.
+_FAST_ABOVE = 4096  # Below this many values, one NumPy call beats several. A round figure.
+_EXPONENT_GAP = np.float32(2.0**112)  # 2^(127 - 15), from the two formats' exponent biases.
 
 
 def to_float32(values: NDArray[Any]) -> NDArray[np.float32]:

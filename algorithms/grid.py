@@ -15,6 +15,7 @@ from tflite_quantizer.utils.system.scratch import scratch
 
 Floats = NDArray[np.float32]
 Codes = NDArray[np.int8]
+Indices = NDArray[np.intp]
 Block = tuple[int, int]
 """A granularity: the rows and columns that share a scale, with -1 for the whole axis."""
 
@@ -23,7 +24,7 @@ PER_CHANNEL: Block = (1, -1)
 
 # Far enough above the subnormal numbers that a product with an activation scale is normal too.
 MIN_SCALE = np.float32(2.0**-80)
-# Block scales are stored as float16 and XNNPACK reads them as bfloat16. These are normal in both.
+# Block scales are stored as float16 and XNNPACK reads them as bfloat16. Both hold this range.
 MIN_BLOCK_SCALE = np.float32(2.0**-14)
 MAX_BLOCK_SCALE = np.float32(65280)
 
@@ -95,9 +96,8 @@ class Spec:
 
     def storable(self, wanted: NDArray[Any]) -> Floats:
         """The nearest scales that are positive and that every runtime reads exactly."""
-        scale: Floats = np.maximum(
-            wanted, MIN_BLOCK_SCALE if self.block_size else MIN_SCALE, dtype="f4"
-        )
+        least = MIN_BLOCK_SCALE if self.block_size else MIN_SCALE
+        scale: Floats = np.maximum(wanted, least, dtype="f4")
         top = scale.max()
         if not top < np.inf:
             raise WeightError("holds NaN or infinite values")
@@ -140,11 +140,9 @@ def round_codes(
 
 def dequantize(codes: Codes, params: UniformQuantParams) -> Floats:
     # Each axis splits in two: which group, and where in the group.
-    grid = params.scale.shape
-    groups = [n for count in grid for n in (count, 1)]
-    split = [
-        n for size, count in zip(codes.shape, grid, strict=True) for n in (count, size // count)
-    ]
+    axes = zip(codes.shape, params.scale.shape, strict=True)
+    split = [n for size, count in axes for n in (count, size // count)]
+    groups = [n for count in params.scale.shape for n in (count, 1)]
     values = codes.astype(np.float32).reshape(split)
     if not params.symmetric:
         values -= params.zero_point.astype(np.float32).reshape(groups)

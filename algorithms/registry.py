@@ -23,16 +23,16 @@ class Algorithm:
     """
 
     key: str
-    choose: Callable[..., UniformQuantParams]  # Of rows, a `Spec`, `Inputs` or None, and options.
+    choose: Callable[..., UniformQuantParams]  # Called as (rows, spec, inputs, **options).
     aliases: tuple[str, ...] = ()
     uses: Literal["importance", "hessian"] | None = None  # The statistics to collect for it.
     needs_data: bool = False
     # An exact change to the float model that comes first: see `quantizer/passes`.
     prepares: Literal["scaling", "rotation"] | None = None
-    # The algorithm that is left for a weight that gets no Hessian, or else no such change.
+    # The algorithm to use for a weight that cannot get its Hessian, or the change in `prepares`.
     fallback: str | None = None
-    # If it picks each weight's width: whether a grid will do, given some rows, the span of all
-    # values and the rule's options.
+    # Only for algorithms that pick each weight's bit width: whether a grid is accurate enough,
+    # given some rows, the range of all values and the rule's options.
     suffices: Callable[[Floats, float, Spec, Mapping[str, Any]], bool] | None = None
     asymmetric: bool = False  # Whether it can choose zero points.
     full_range: bool = False  # Whether it wants the most negative code, where kernels allow.
@@ -49,7 +49,7 @@ class Algorithm:
         return {**self.options, **self.plan_options}
 
     def configured(self, given: Iterable[tuple[str, Any]]) -> "Algorithm":
-        """With a rule's options in place of the defaults."""
+        """A copy that uses a rule's options in place of the defaults."""
         if not self.defaults:
             return self
         values = self.defaults | {name: value for name, value in given if value is not None}
@@ -99,7 +99,7 @@ def without(key: str, step: str) -> str:
 
 
 def all_options() -> dict[str, float]:
-    """Of every registered algorithm, with their defaults."""
+    """The options of all registered algorithms, with their defaults."""
     _import_methods()
     return dict(sorted(item for a in _ALGORITHMS.values() for item in a.defaults.items()))
 

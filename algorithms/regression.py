@@ -13,14 +13,15 @@ from tflite_quantizer.algorithms.grid import Floats
 from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.utils.system.threads import in_order, matmul
 
-UNDONE = 0.7  # The share of x - y to aim for. All of it would fit the samples too closely.
-MAX_ENERGY = 16.0  # Of one vector, in medians.
-DOUBT = 0.7  # Damping for each column per vector.
-MAX_PENDING_VALUES = 1 << 22  # Small products are slow, so samples are pooled first.
+# These three trade a close fit to the samples against overfitting. No tuning of them is recorded.
+UNDONE = 0.7  # The share of the input error x - y that the weights try to undo.
+MAX_ENERGY = 16.0  # One vector's energy is capped at this many times the median.
+DOUBT = 0.7  # Extra damping of the Hessian's diagonal, multiplied by columns / vectors.
+MAX_PENDING_VALUES = 1 << 22  # Samples pool to this round size, since small products are slow.
 
 
 def _tempered(energy: Floats) -> Floats:
-    """A factor for each vector that keeps its energy within reach of the typical one."""
+    """A factor for each vector that caps its energy at MAX_ENERGY times the median."""
     typical = np.median(energy[energy > 0]) if energy.any() else np.float32(1)
     factors: Floats = np.sqrt(np.minimum(1, MAX_ENERGY * typical / np.maximum(energy, 1e-30)))
     return factors
@@ -57,12 +58,10 @@ class Moments:
             shares = shrink.T**2
             self._origin = shares / max(shares.sum(), np.float32(1e-30)) @ actual
         actual -= self._origin
-        drift, actual = (
-            np.multiply(exact, shrink * np.float32(UNDONE), out=exact),
-            np.multiply(actual, shrink, out=actual),
-        )
+        drift = np.multiply(exact, shrink * np.float32(UNDONE), out=exact)
+        actual *= shrink
         transposed = actual.swapaxes(1, 2)
-        # The symmetric product is half the work of the other, if it stays in one piece.
+        # BLAS halves the work of a symmetric product, so that one is not split among threads.
         products = in_order(
             lambda side: transposed @ side if side is actual else matmul(transposed, side),
             (actual, drift),
@@ -72,12 +71,11 @@ class Moments:
         self.count += float((shrink**2).sum())
 
     def regression(self, centred: bool, damping: float) -> "Regression":
-        """`centred` leaves the means to a bias. `damping` is relative to the mean square."""
+        """Set `centred` if a bias will correct the means. `damping` is relative to E[y²]."""
         self._flush()
         assert self._origin is not None
-        mean, mean_drift, hessian, cross = (
-            total / np.float32(self.count or 1) for total in self._sums
-        )
+        count = np.float32(self.count or 1)
+        mean, mean_drift, hessian, cross = (total / count for total in self._sums)
         hessian -= mean.swapaxes(1, 2) * mean
         cross -= mean.swapaxes(1, 2) * mean_drift
         mean = mean + self._origin
@@ -96,8 +94,8 @@ class Moments:
 
 @dataclass(frozen=True)
 class Regression:
-    mean: Floats  # Of y, as [groups, 1, columns].
-    mean_drift: Floats  # Of x - y.
+    mean: Floats  # E[y], as [groups, 1, columns].
+    mean_drift: Floats  # E[x - y].
     hessian: Floats  # E[y y^T], damped.
     cross: Floats  # E[y (x - y)^T].
 
@@ -116,8 +114,6 @@ class Regression:
     def mean_error(self, rows: Floats, quantized: Floats) -> Floats:
         """What a bias must add so that each output keeps its mean."""
         shape = (len(self.hessian), -1, rows.shape[1])
-        exact_mean = (self.mean + self.mean_drift).swapaxes(1, 2)
-        missing = rows.reshape(shape) @ exact_mean - quantized.reshape(shape) @ self.mean.swapaxes(
-            1, 2
-        )
-        return np.asarray(missing).reshape(-1)
+        exact = rows.reshape(shape) @ (self.mean + self.mean_drift).swapaxes(1, 2)
+        actual = quantized.reshape(shape) @ self.mean.swapaxes(1, 2)
+        return np.asarray(exact - actual).reshape(-1)

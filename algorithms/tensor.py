@@ -8,16 +8,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tflite_quantizer.algorithms import registry
-from tflite_quantizer.algorithms.grid import (
-    PER_TENSOR,
-    Codes,
-    Floats,
-    Spec,
-    UniformQuantParams,
-    WeightError,
-    dequantize,
-)
+from tflite_quantizer.algorithms import grid, registry
+from tflite_quantizer.algorithms.grid import Codes, Floats, Spec, UniformQuantParams
 from tflite_quantizer.algorithms.tiling import Job
 from tflite_quantizer.utils.errors import QuantizerError
 from tflite_quantizer.utils.modelfile.packing import pack
@@ -36,7 +28,7 @@ class QuantizedTensor:
         return self.codes.shape
 
     def dequantize(self) -> Floats:
-        return dequantize(self.codes, self.params)
+        return grid.dequantize(self.codes, self.params)
 
     def packed(self) -> bytes:
         """The codes as a model stores them."""
@@ -50,13 +42,10 @@ class QuantizedTensor:
         order = [_axis(axis, rank) for axis in _flatten(axes)] or list(range(rank))[::-1]
         if sorted(order) != list(range(rank)):
             raise QuantizerError(f"transpose needs each of the {rank} axes once, not {order}")
-        channel = self.params.quantized_dimension
-        params = replace(
-            self.params,
-            quantized_dimension=None if channel is None else order.index(channel),
-            scale=self.params.scale.transpose(order),
-            zero_point=self.params.zero_point.transpose(order),
-        )
+        old = self.params
+        channel = None if old.quantized_dimension is None else order.index(old.quantized_dimension)
+        scale, zero_point = old.scale.transpose(order), old.zero_point.transpose(order)
+        params = replace(old, quantized_dimension=channel, scale=scale, zero_point=zero_point)
         return QuantizedTensor(self.codes.transpose(order), params)
 
     def unsqueeze(self, axis: int) -> "QuantizedTensor":
@@ -66,7 +55,7 @@ class QuantizedTensor:
         return self._with_axes(axes)
 
     def squeeze(self, axis: int | Sequence[int] | None = None) -> "QuantizedTensor":
-        """Drop the given axes of length 1, or all of them. A lone channel takes its axis along."""
+        """Drop the given axes of length 1, or all of them. The channel axis may be among them."""
         ones = [a for a, size in enumerate(self.shape) if size == 1]
         dropped = ones if axis is None else [_axis(a, self.codes.ndim) for a in _flatten([axis])]
         if longer := sorted(set(dropped) - set(ones)):
@@ -79,7 +68,7 @@ class QuantizedTensor:
             new = self.codes.reshape(_flatten(shape)).shape
         except ValueError as error:
             raise QuantizerError(str(error)) from None
-        channel, grid = self.params.quantized_dimension, [1] * len(new)
+        channel, scale_shape = self.params.quantized_dimension, [1] * len(new)
         refusal = f"cannot reshape {self.shape} to {new}: that would split or merge"
         if channel is not None:
             size, before = self.shape[channel], math.prod(self.shape[:channel])
@@ -88,38 +77,31 @@ class QuantizedTensor:
                 raise QuantizerError(f"{refusal} the channel axis {channel}; dequantize first")
             channel = same[0] if same else None
         if block := self.params.block_size:
-            old_grid = self.params.scale.shape
-            along = next(a for a, n in enumerate(old_grid) if n != self.shape[a])
+            along = next(a for a, n in enumerate(self.params.scale.shape) if n != self.shape[a])
             after = math.prod(self.shape[along + 1 :])
-            fits = [
-                a for a, n in enumerate(new) if n % block == 0 and math.prod(new[a + 1 :]) == after
-            ]
+            ends = [a for a in range(len(new)) if math.prod(new[a + 1 :]) == after]
+            fits = [a for a in ends if new[a] % block == 0]
             if not fits:
                 raise QuantizerError(f"{refusal} blocks of {block}; dequantize first")
-            grid = [n // block if a == fits[0] else n for a, n in enumerate(new)]
+            scale_shape = [n // block if a == fits[0] else n for a, n in enumerate(new)]
         elif channel is not None:
-            grid[channel] = new[channel]
-        return self._regridded(new, grid, channel)
+            scale_shape[channel] = new[channel]
+        return self._reshaped(new, scale_shape, channel)
 
     def _with_axes(self, axes: Sequence[int | None]) -> "QuantizedTensor":
         """Keep the listed axes in order. None is a new one of length 1."""
-        shape, grid = (
-            [1 if axis is None else sizes[axis] for axis in axes]
-            for sizes in (self.shape, self.params.scale.shape)
-        )
+        shape = [1 if axis is None else self.shape[axis] for axis in axes]
+        scale_shape = [1 if axis is None else self.params.scale.shape[axis] for axis in axes]
         channel = self.params.quantized_dimension
         kept = channel is not None and channel in axes
-        return self._regridded(shape, grid, axes.index(channel) if kept else None)
+        return self._reshaped(shape, scale_shape, axes.index(channel) if kept else None)
 
-    def _regridded(
-        self, shape: Sequence[int], grid: Sequence[int], channel: int | None
+    def _reshaped(
+        self, shape: Sequence[int], scale_shape: Sequence[int], channel: int | None
     ) -> "QuantizedTensor":
-        params = replace(
-            self.params,
-            quantized_dimension=channel,
-            scale=self.params.scale.reshape(grid),
-            zero_point=self.params.zero_point.reshape(grid),
-        )
+        old = self.params
+        scale, zero_point = old.scale.reshape(scale_shape), old.zero_point.reshape(scale_shape)
+        params = replace(old, quantized_dimension=channel, scale=scale, zero_point=zero_point)
         return QuantizedTensor(self.codes.reshape(shape), params)
 
 
@@ -147,8 +129,8 @@ def quantize_array(
     if not (symmetric or method.asymmetric):
         raise QuantizerError(f"{method.key} is symmetric only; use min_max for zero points")
     if axis is None and not block_size:
-        flat = _quantize(values.reshape(1, -1), 0, Spec(bits, PER_TENSOR, symmetric), method)
-        return flat.reshape(values.shape)
+        spec = Spec(bits, grid.PER_TENSOR, symmetric)
+        return _quantize(values.reshape(1, -1), 0, spec, method).reshape(values.shape)
 
     axis = _axis(axis or 0, values.ndim)
     if not block_size:
@@ -167,12 +149,12 @@ def _quantize(
     values: NDArray[np.generic], axis: int, spec: Spec, method: registry.Algorithm
 ) -> QuantizedTensor:
     values = np.ascontiguousarray(values)
-    per_tensor = spec.block == PER_TENSOR
-    grid = [n if a == axis and not per_tensor else 1 for a, n in enumerate(values.shape)]
+    per_tensor = spec.block == grid.PER_TENSOR
+    scale_shape = [n if a == axis and not per_tensor else 1 for a, n in enumerate(values.shape)]
     if spec.block_size:
-        grid = [*values.shape[:-1], values.shape[-1] // spec.block_size]
+        scale_shape = [*values.shape[:-1], values.shape[-1] // spec.block_size]
     codes = np.empty(values.shape, np.int8)
-    scale, zero_point = np.empty(grid, np.float32), np.zeros(grid, np.int64)
+    scale, zero_point = np.empty(scale_shape, np.float32), np.zeros(scale_shape, np.int64)
 
     job = Job(values.shape, axis, spec, method)
 
@@ -188,13 +170,13 @@ def _quantize(
     runs = job.runs()
     try:
         run_tasks([Task(values.nbytes // len(runs), partial(fill, r)) for r in runs], "Quantizing")
-    except WeightError as error:
+    except grid.WeightError as error:
         raise QuantizerError(f"the array {error}") from None
     channel = None if per_tensor else axis
-    return QuantizedTensor(
-        codes,
-        UniformQuantParams(spec.bits, channel, scale, zero_point, spec.symmetric, spec.block_size),
+    params = UniformQuantParams(
+        spec.bits, channel, scale, zero_point, spec.symmetric, spec.block_size
     )
+    return QuantizedTensor(codes, params)
 
 
 def _axis(axis: int, rank: int) -> int:

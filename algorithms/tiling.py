@@ -8,23 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tflite_quantizer.algorithms import grid
 from tflite_quantizer.algorithms.float16 import to_float32
-from tflite_quantizer.algorithms.grid import (
-    PER_TENSOR,
-    Codes,
-    Floats,
-    Spec,
-    UniformQuantParams,
-    WeightError,
-    dequantize,
-    round_codes,
-)
+from tflite_quantizer.algorithms.grid import PER_TENSOR, Codes, Floats, Spec, UniformQuantParams
 from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.algorithms.registry import Algorithm
 from tflite_quantizer.utils.system.files import release
 
 # Values that go through all passes together: few enough to stay in cache, and enough that threads
-# seldom wait for the interpreter lock.
+# seldom wait for the interpreter lock. Both sizes are round figures.
 TILE = 1 << 19
 RUN = 1 << 21  # Values that one thread takes at a time, and that stay mapped until it is done.
 
@@ -41,7 +33,7 @@ class Tile:
     codes: Codes
     first_group: int = 0
     params: UniformQuantParams | None = None
-    mean_error: Floats | None = None  # What each channel's output lacks on average.
+    mean_error: Floats | None = None  # Each channel's mean output error, for bias correction.
 
 
 def _rows_in(values: int, length: int) -> int:
@@ -64,7 +56,7 @@ def float_tiles(rows: NDArray[Any]) -> Iterator[tuple[int, Floats]]:
 
 def check_finite(values: Floats) -> None:
     if not (np.isfinite(values.max()) and np.isfinite(values.min())):
-        raise WeightError("holds NaN or infinite values")
+        raise grid.WeightError("holds NaN or infinite values")
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,8 +68,8 @@ class Job:
     spec: Spec
     algorithm: Algorithm
     inputs: Inputs | None = None
-    # For symmetric grids without blocks, as under a bias of integers:
-    floor: NDArray[np.float64] | None = None  # The least scale of each channel.
+    # Each channel's least scale, so that an integer bias fits. For symmetric, unblocked grids.
+    floor: NDArray[np.float64] | None = None
     wants_mean_error: bool = False
     all_at_once: bool = False
 
@@ -97,29 +89,26 @@ class Job:
         self, values: NDArray[Any], run: range, adjust: Adjust | None = None
     ) -> Iterator[Tile]:
         """Quantize one of the `runs`. Only a job that goes by rows can take `adjust`."""
+        needs_whole = self.wants_mean_error or self.all_at_once
         if self.goes_by_rows:
             rows = values.reshape(self.shape[self.axis], -1)
             for at, tile in float_tiles(rows[run.start : run.stop]):
                 first = run.start + at
                 yield self._rows(adjust(tile, first) if adjust else tile, first)
-        elif (
-            self.algorithm.from_extremes
-            and values.size > TILE
-            and not (self.wants_mean_error or self.all_at_once)
-        ):
+        elif self.algorithm.from_extremes and values.size > TILE and not needs_whole:
             yield from self._in_two_passes(values)
         else:
             yield self._at_once(values)
 
     def dequantized(self, rows: Floats) -> Floats:
-        """What a few rows come back as."""
+        """A few rows after quantizing and dequantizing them."""
         tile = self._rows(rows, 0)
         assert tile.params is not None
-        return dequantize(tile.codes, tile.params)
+        return grid.dequantize(tile.codes, tile.params)
 
     def _rows(self, rows: Floats, first: int) -> Tile:
         spec, algorithm, own = self.spec, self.algorithm, slice(first, first + len(rows))
-        if not algorithm.from_extremes:  # Those others meet bad values among the extremes.
+        if not algorithm.from_extremes:  # Otherwise NaN or infinity shows up in the scale.
             check_finite(rows)
         inputs = self.inputs and self.inputs.of_rows(own)
         with np.errstate(invalid="ignore"):  # A signalling NaN, which is refused below.
@@ -127,9 +116,8 @@ class Job:
         if (codes := params.quantized_data) is None:
             scale, zero_point = params.scale.reshape(-1, 1), params.zero_point.reshape(-1, 1)
             clip = not algorithm.from_extremes
-            codes = round_codes(spec.groups(rows), scale, zero_point, spec, clip).reshape(
-                rows.shape
-            )
+            codes = grid.round_codes(spec.groups(rows), scale, zero_point, spec, clip)
+            codes = codes.reshape(rows.shape)
         mean_error = None
         if inputs and self.wants_mean_error:
             mean = np.broadcast_to(inputs.mean, rows.shape)
@@ -147,7 +135,7 @@ class Job:
         return replace(params, scale=scale, quantized_data=codes)
 
     def _at_once(self, values: NDArray[Any]) -> Tile:
-        """For groups that are spread over the tensor. Holds a copy of all of it."""
+        """Quantize a copy of the whole tensor, for groups that are not contiguous."""
         moved = np.moveaxis(values, self.axis, 0)
         tile = self._rows(to_float32(moved).reshape(len(moved), -1), 0)
         release(values)
@@ -155,13 +143,11 @@ class Job:
         return replace(tile, codes=np.ascontiguousarray(codes))
 
     def _in_two_passes(self, values: NDArray[Any]) -> Iterator[Tile]:
-        """For groups that are spread over the tensor: find their extremes, then round."""
+        """Find each group's extremes, then round. This needs no copy for non-contiguous groups."""
         lines, groups = values.reshape(-1, 1), 1
         if self.spec.block != PER_TENSOR:
-            lines, groups = (
-                values.reshape(-1, math.prod(self.shape[self.axis :])),
-                self.shape[self.axis],
-            )
+            lines = values.reshape(-1, math.prod(self.shape[self.axis :]))
+            groups = self.shape[self.axis]
         low = high = np.zeros(lines.shape[1], np.float32)
         for _, tile in float_tiles(lines):
             low, high = np.minimum(low, tile.min(axis=0)), np.maximum(high, tile.max(axis=0))
@@ -170,5 +156,5 @@ class Job:
         width = lines.shape[1] // groups
         scale, zero_point = np.repeat(params.scale, width), np.repeat(params.zero_point, width)
         for at, tile in float_tiles(lines):
-            codes = round_codes(tile, scale, zero_point, self.spec, clip=False)
+            codes = grid.round_codes(tile, scale, zero_point, self.spec, clip=False)
             yield Tile(at * lines.shape[1], codes, 0, None if at else params)

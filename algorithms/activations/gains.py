@@ -1,4 +1,4 @@
-"""Gains for the channels of an activation, which its producer and its readers then undo."""
+"""Per-channel gains for an activation: its producer applies them, and its readers undo them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ import numpy as np
 from tflite_quantizer.algorithms.activations.observer import Channels, Doubles
 from tflite_quantizer.algorithms.grid import Floats
 
-STEPS_PER_OCTAVE = 4  # Gains are powers of 2^(1/4), so that a comparison can recover them.
+# Gains are powers of 2^(1/4), so that `compare` can recover them by rounding; finer steps would fit
+# better and be harder to recover. This and the floors and limits below are round figures.
+STEPS_PER_OCTAVE = 4
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Reader:
     """Some rows of a weight that multiplies the activation, as [rows, taps, channels]."""
 
     rows: Floats
-    levels: int  # Its highest code.
+    levels: int  # The highest code of the quantized weight.
 
 
 def _snapped(gains: Doubles, limit: float) -> Doubles:
@@ -27,15 +29,15 @@ def _snapped(gains: Doubles, limit: float) -> Doubles:
 
 
 def _floored(sizes: Doubles, share: float) -> Doubles:
-    """Sizes of which none is far below the typical one: a channel that calibration saw idle may
-    still wake up."""
+    """Raise each size to at least `share` of the median: a channel that was idle during
+    calibration may still be active on other data."""
     typical = np.median(sizes[sizes > 0]) if sizes.any() else 1.0
     floored: Doubles = np.maximum(sizes, share * typical)
     return floored
 
 
 def _column_sizes(readers: Sequence[Reader]) -> Doubles:
-    """The root mean square of each column, with every row at the size of its own grid."""
+    """The root mean square of each column, after each row is normalized to unit power."""
     total: Doubles = np.zeros(readers[0].rows.shape[2])
     for reader in readers:
         power = np.square(reader.rows, dtype=np.float64).mean(axis=1)
@@ -77,16 +79,14 @@ def for_activations(
     magnitudes = [np.abs(reader.rows).max(axis=1) / reader.levels for reader in readers]
 
     def noise(gains: Doubles) -> float:
-        widths = [
-            max((high * gains).max(), 0) - min((low * gains).min(), 0) for low, high in ranges
-        ]
+        widths = [(hi * gains).max(initial=0) - (lo * gains).min(initial=0) for lo, hi in ranges]
         total = np.mean(np.square(widths)) / 255**2 * sum(cost @ gains**-2 for cost in costs)
         for steps, signal in zip(magnitudes, signals, strict=True):
             total += np.mean((steps / gains).max(axis=1) ** 2) * (variance @ gains**2) / signal
         return float(total)
 
     def candidate(strength: float, pull: float, lean: float = 1) -> Doubles:
-        """`lean` is how much more room the grid is to have above zero than below."""
+        """`lean` is the intended ratio of the range above zero to the range below it."""
         peak = _floored(np.maximum(below * lean, above), 0.1)
         gains = _snapped(columns**pull / peak**strength, limit=256)
         if np.isinf(limits).all():

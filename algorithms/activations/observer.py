@@ -10,15 +10,17 @@ from numpy.typing import NDArray
 from tflite_quantizer.algorithms.grid import Floats
 
 MASK_LEVEL = -9000.0  # Masks stand in for minus infinity with -10,000 or less.
-AVERAGE_MEMORY = 0.95
-CLIPPED_SHARE = 1e-4  # Of a channel's future values, that may pass its likely range.
-MIN_LEAP, MAX_LEAP = 4.0, 12.0  # In standard deviations.
+AVERAGE_MEMORY = 0.95  # Decay of the moving averages: higher is steadier but slower. Not tuned.
+# `likely_range` aims to clip this share of unseen values, and reaches between MIN_LEAP and MAX_LEAP
+# standard deviations from the mean. Wider ranges clip less and round more coarsely. Round figures.
+CLIPPED_SHARE = 1e-4
+MIN_LEAP, MAX_LEAP = 4.0, 12.0
 
 # A value's bin is its sign, its exponent and four more bits. Bins are thus at most 6% wide at any
 # magnitude, need no range in advance, and merge exactly.
 BIN_SHIFT = 19
 BINS = 1 << 32 - BIN_SHIFT
-MAX_COUNTED = 1 << 13
+MAX_COUNTED = 1 << 13  # Values binned per tensor and sample: speed against detail. A round figure.
 _WIDE_ROW = 1024  # Reductions over many short rows are slow, so short rows are laid side by side.
 
 Doubles = NDArray[np.float64]
@@ -26,14 +28,14 @@ Doubles = NDArray[np.float64]
 
 @dataclass
 class Channels:
-    """For each index of the last axis."""
+    """Running statistics for each channel, that is, each index of the last axis."""
 
     low: Doubles
     high: Doubles
     total: Doubles
     squares: Doubles
     count: int
-    is_likely: bool = False  # Its extremes are a `likely_range` already.
+    is_likely: bool = False  # Whether `low` and `high` have been widened already.
 
     @property
     def mean(self) -> Doubles:
@@ -48,15 +50,15 @@ class Channels:
         return np.maximum(self.mean_square - self.mean**2, 0)
 
     def likely_range(self) -> tuple[Doubles, Doubles]:
-        """Each channel's extremes, widened where few values were seen: what one channel did by
-        chance, as the logit of a sample's class does, another may do next time."""
+        """Each channel's range, widened where few values were seen: a spike that one channel had
+        by chance, such as the logit of a sample's class, may come in another channel next time."""
         if self.is_likely:
             return self.low, self.high
         low, high = self._likely_end(self.low), self._likely_end(self.high)
         return np.clip(low, self.low.min(), self.low), np.clip(high, self.high, self.high.max())
 
     def _likely_end(self, end: Doubles) -> Doubles:
-        # How many deviations of its channel's other values each extreme lay from their mean.
+        # Each extreme's distance from the mean of the channel's other values, in their deviations.
         others = max(self.count - 1, 1)
         mean = (self.total - end) / others
         deviation = np.sqrt(np.maximum((self.squares - end**2) / others - mean**2, 1e-60))
@@ -93,7 +95,7 @@ class Observed:
 
     @classmethod
     def spanning(cls, low: float, high: float, channels: Channels | None = None) -> "Observed":
-        """For a tensor of which only the range is known."""
+        """Statistics for a tensor of which only the range is known."""
         return cls(1, low, high, low, low, high, channels=channels)
 
     def merged(self, other: "Observed") -> "Observed":
@@ -153,13 +155,13 @@ class Observer:
             self._count(values, np.concatenate([lows, highs]))
 
     def _count(self, values: Floats, extremes: Floats) -> None:
-        """Of a large tensor only every few values are counted. Those would miss rare outliers,
-        which the extremes of its many columns do not."""
+        """Add to the histogram. A large tensor is subsampled, which would miss rare outliers, so
+        the `extremes` of its columns are counted too."""
         some, step = thinned(values, MAX_COUNTED)
         counts = _binned(some)
         if step > 1:
             rare = _binned(extremes)
-            counts[(counts == 1) & (rare > 0)] = 0  # One outlier that the step happened to hit.
+            counts[(counts == 1) & (rare > 0)] = 0  # Do not multiply a lone outlier by the step.
             counts = np.maximum(counts * step, rare)
         self._counts += counts
 
@@ -176,7 +178,7 @@ def _sparse(counts: NDArray[np.int64]) -> tuple[NDArray[np.uint16], NDArray[np.i
 def thinned(values: NDArray[Any], count: int) -> tuple[Floats, int]:
     """About `count` values from all over an array, and the step between them."""
     step = max(values.size // count, 1)
-    while math.gcd(step, values.size) > 1:  # Or it would skip the same channels in every row.
+    while math.gcd(step, values.size) > 1:  # A shared factor would always skip the same channels.
         step += 1
     return np.ascontiguousarray(values.reshape(-1)[::step], np.float32), step
 

@@ -1,6 +1,5 @@
 """Ways to choose the range of an activation from what was observed."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,17 +8,19 @@ from tflite_quantizer.algorithms.activations.observer import Doubles, Observed, 
 
 Range = tuple[float, float]
 
-PERCENTILE = 99.999
-# Rounding errors average out in the next layer. Clipping always errs one way, on the values that
-# say the most, and unseen data will reach further than the samples did.
+PERCENTILE = 99.999  # Lower clips more outliers and rounds the rest more finely. Not tuned.
+# Clipping error counts this many times rounding error: it does not average out in the next layer,
+# and unseen data reaches further than the samples. A weight of 1 clipped the rare large outputs of
+# GELU, which cost a speech encoder 5 dB. The 8 itself is a round figure.
 CLIPPING_WEIGHT = 8.0
-_SHRINK = np.geomspace(1, 1 / 64, 64)  # The candidates, as shares of an extreme.
-_ENTROPY_CELLS = 8  # Fine cells for each step of the grid.
+# The resolution of the searches, which trades time for precision. Round figures.
+_SHRINK = np.geomspace(1, 1 / 64, 64)  # Candidate ends, as fractions of the observed extreme.
+_ENTROPY_CELLS = 8  # Histogram cells for each quantization step.
 
 
 @dataclass(frozen=True)
 class Histogram:
-    """Bins in ascending order, cut to a range. Exact zeros are left out: they have a code."""
+    """Bins in ascending order, cut to a range. Exact zeros are left out: they round exactly."""
 
     lefts: Doubles
     rights: Doubles
@@ -44,10 +45,8 @@ class Histogram:
         """How many values lie below each point."""
         after = np.cumsum(self.counts)
         edges = np.stack([self.lefts, self.rights], axis=1).ravel()
-        totals: Doubles = np.interp(
-            points, edges, np.stack([after - self.counts, after], 1).ravel()
-        )
-        return totals
+        totals = np.stack([after - self.counts, after], axis=1).ravel()
+        return np.asarray(np.interp(points, edges, totals))
 
 
 def _percentile(histogram: Histogram, levels: int) -> Range:
@@ -62,7 +61,7 @@ def _mse(histogram: Histogram, levels: int) -> Range:
     lows, highs = min(histogram.low, 0) * _SHRINK, max(histogram.high, 0) * _SHRINK
     below = np.maximum(lows[:, None] - centres, 0) ** 2 @ counts
     above = np.maximum(centres - highs[:, None], 0) ** 2 @ counts
-    # A value that is smaller than the rounding error would be only loses itself.
+    # A value below the rounding noise becomes zero, so its error is only its own square.
     order = np.argsort(np.abs(centres))
     power, weights = centres[order] ** 2, counts[order]
     noise = ((highs - lows[:, None]) / levels) ** 2 / 12
@@ -97,11 +96,7 @@ def _entropy(histogram: Histogram, levels: int) -> Range:
     return min(candidates, key=divergence)
 
 
-_FROM_HISTOGRAM: dict[str, Callable[[Histogram, int], Range]] = {
-    "percentile": _percentile,
-    "mse": _mse,
-    "entropy": _entropy,
-}
+_FROM_HISTOGRAM = {"percentile": _percentile, "mse": _mse, "entropy": _entropy}
 RANGE_METHODS = ("min_max", "moving_average", *_FROM_HISTOGRAM)
 DEFAULT_RANGE_METHOD = "mse"
 

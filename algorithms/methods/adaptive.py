@@ -5,13 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tflite_quantizer.algorithms.adaquant import (
-    DEFAULT_WEIGHT,
-    NOISE_FLOOR_DB,
-    check_options,
-    formula_bits,
-    measure_spread,
-)
+from tflite_quantizer.algorithms import adaquant
 from tflite_quantizer.algorithms.grid import Floats, Spec
 from tflite_quantizer.algorithms.methods import min_max
 from tflite_quantizer.algorithms.registry import Algorithm, register
@@ -21,11 +15,11 @@ from tflite_quantizer.algorithms.tiling import Job
 def suffices(rows: Floats, span: float, spec: Spec, options: Mapping[str, Any]) -> bool:
     """Whether the grid has the formula's levels, and its noise on `rows` clears the floor."""
     weight, floor = options["weight"], options["noise_floor"]
-    check_options(weight, floor)
-    if spec.bits < formula_bits(span, weight=weight):
+    adaquant.check_options(weight, floor)
+    if spec.bits < adaquant.formula_bits(span, weight=weight):
         return False
     error = Job(rows.shape, 0, spec, ALGORITHM).dequantized(rows) - rows
-    allowed = measure_spread(rows).floor_step(floor) ** 2 / 12
+    allowed = adaquant.measure_spread(rows).floor_step(floor) ** 2 / 12
     return bool(np.mean(np.square(error, dtype=np.float64)) <= allowed or not span)
 
 
@@ -35,6 +29,6 @@ ALGORITHM = Algorithm(
     suffices=suffices,
     asymmetric=True,
     from_extremes=True,
-    plan_options={"weight": DEFAULT_WEIGHT, "noise_floor": NOISE_FLOOR_DB},
+    plan_options={"weight": adaquant.DEFAULT_WEIGHT, "noise_floor": adaquant.NOISE_FLOOR_DB},
 )
 register(ALGORITHM)

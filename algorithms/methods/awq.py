@@ -1,7 +1,7 @@
 """Activation-aware scaling (after Lin et al., arXiv 2306.00978), then a scale search.
 
-Columns that meet large inputs grow, so that they round more finely, and their inputs shrink to
-match. `quantizer/rewrites/scaling.py` does that to the float model.
+Weight columns that multiply large inputs are scaled up, so that they round more finely, and those
+inputs are scaled down to match. `quantizer/passes/scaling.py` does that to the float model.
 """
 
 from tflite_quantizer.algorithms.methods import mse

@@ -12,12 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tflite_quantizer.algorithms.cholesky import factor
-from tflite_quantizer.algorithms.grid import PER_CHANNEL, Floats, Spec, UniformQuantParams
+from tflite_quantizer.algorithms.grid import PER_CHANNEL, Floats, Indices, Spec, UniformQuantParams
 from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.algorithms.methods import mse
 from tflite_quantizer.algorithms.registry import Algorithm, register
 from tflite_quantizer.utils.system.threads import matmul
 
+# These two trade Python overhead against arithmetic and memory. Round figures.
 BATCH = 16  # Columns that are corrected one by one. Wider runs are split and use matrix products.
 MAX_VALUES = 1 << 22  # Rows are solved in slices of about this size.
 
@@ -32,14 +33,20 @@ def choose(rows: Floats, spec: Spec, inputs: Inputs | None) -> UniformQuantParam
     importance = np.empty((group_count, width), np.float32)
     importance[:, order] = cost
 
+    def solve(part: Floats) -> UniformQuantParams:
+        params = mse.search(part, spec, importance)
+        steps = _Rounder(part, params, spec, order, feedback).steps()
+        if spec.block == PER_CHANNEL:
+            params = replace(params, scale=_refitted(part, steps, params.scale, hessian, spec))
+        if not spec.symmetric:
+            steps += np.repeat(params.zero_point, width // params.scale.shape[1], axis=1)
+        return replace(params, quantized_data=steps.astype(np.int8))
+
     if group_count > 1 or spec.block[0] < 0:
         importance = np.repeat(importance, len(rows) // group_count, axis=0)
-        return _solve(rows, spec, importance, order, feedback, hessian)
+        return solve(rows)
     step = max(MAX_VALUES // width, 1)
-    parts = [
-        _solve(rows[at : at + step], spec, importance, order, feedback, hessian)
-        for at in range(0, len(rows), step)
-    ]
+    parts = [solve(rows[at : at + step]) for at in range(0, len(rows), step)]
     joined = {
         name: np.concatenate([getattr(part, name) for part in parts])
         for name in ("scale", "zero_point", "quantized_data")
@@ -47,7 +54,7 @@ def choose(rows: Floats, spec: Spec, inputs: Inputs | None) -> UniformQuantParam
     return replace(parts[0], **joined)  # type: ignore[arg-type]
 
 
-def _feedback(hessian: Floats, order: NDArray[np.intp]) -> tuple[Floats, Floats]:
+def _feedback(hessian: Floats, order: Indices) -> tuple[Floats, Floats]:
     """How much of column i's error column j > i takes over, and what each error then costs.
 
     With H = U D U^T for a unit upper triangular U, the loss is the sum over j of
@@ -58,40 +65,16 @@ def _feedback(hessian: Floats, order: NDArray[np.intp]) -> tuple[Floats, Floats]
     return np.ascontiguousarray((upper / diagonal[:, None, :]).swapaxes(1, 2)), diagonal**2
 
 
-def _solve(
-    rows: Floats,
-    spec: Spec,
-    importance: Floats,
-    order: NDArray[np.intp],
-    feedback: Floats,
-    hessian: Floats,
-) -> UniformQuantParams:
-    params = mse.search(rows, spec, importance)
-    steps = _Rounder(rows, params, spec, order, feedback).steps()
-    width = rows.shape[1]
-    if spec.block == PER_CHANNEL:
-        params = replace(params, scale=_refitted(rows, steps, params.scale, hessian, spec))
-    if not spec.symmetric:
-        steps += np.repeat(params.zero_point, width // params.scale.shape[1], axis=1)
-    return replace(params, quantized_data=steps.astype(np.int8))
-
-
 class _Rounder:
     """Its arrays are [columns in order, groups, rows of a group], so a column is contiguous."""
 
     def __init__(
-        self,
-        rows: Floats,
-        params: UniformQuantParams,
-        spec: Spec,
-        order: NDArray[np.intp],
-        feedback: Floats,
+        self, rows: Floats, params: UniformQuantParams, spec: Spec, order: Indices, feedback: Floats
     ) -> None:
         def by_column(values: NDArray[Any]) -> Floats:
             columns = np.broadcast_to(values, (len(rows), values.shape[1])).T
-            return np.ascontiguousarray(columns, np.float32).reshape(
-                len(columns), len(feedback), -1
-            )
+            shape = (len(columns), len(feedback), -1)
+            return np.ascontiguousarray(columns, np.float32).reshape(shape)
 
         self.order, self.feedback = order, feedback
         self.weights, self.scales = by_column(rows)[order], by_column(params.scale)
@@ -123,9 +106,8 @@ class _Rounder:
                 self._pass_on(slice(start, column), slice(column, column + 1))
             block, code, error = self.block_of[column], self.codes[column], self.errors[column]
             np.rint(np.divide(code, self.scales[block], out=code), out=code)
-            np.minimum(
-                np.maximum(code, self.lowest[block], out=code), self.highest[block], out=code
-            )
+            np.maximum(code, self.lowest[block], out=code)
+            np.minimum(code, self.highest[block], out=code)
             np.multiply(code, self.scales[block], out=error)
             np.subtract(self.weights[column], error, out=error)
 

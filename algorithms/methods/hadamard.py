@@ -1,7 +1,7 @@
 """Hadamard rotation, then OCTAV.
 
 A rotation spreads each outlier over its neighbours, in the weights and in their inputs alike.
-`quantizer/rewrites/rotation.py` does that to the float model.
+`quantizer/passes/rotation.py` does that to the float model.
 """
 
 from functools import cache
@@ -12,7 +12,7 @@ from tflite_quantizer.algorithms.grid import Floats
 from tflite_quantizer.algorithms.methods import octav
 from tflite_quantizer.algorithms.registry import Algorithm, register
 
-_FACTOR = 32  # The widest Hadamard matrix that the fast transform multiplies by.
+_FACTOR = 32  # The widest Kronecker factor: wider is fewer passes but more arithmetic. Not tuned.
 
 
 @cache
@@ -25,7 +25,7 @@ def _sylvester(size: int) -> Floats:
 
 @cache
 def _signs(size: int) -> Floats:
-    """A fixed scramble, scaled to keep lengths. Without it a row's mean would become an outlier."""
+    """Fixed pseudo-random signs, scaled to keep norms. They stop a row's mean becoming a spike."""
     hashed = (np.arange(1, size + 1, dtype=np.uint64) ** 3 * 2654435761 >> 17) & 1
     return np.asarray((1 - 2.0 * hashed) / size**0.5, np.float32)
 
@@ -51,6 +51,6 @@ register(
         aliases=("HADAMARD_ROTATION", "HADAMARD"),
         prepares="rotation",
         fallback="OCTAV",
-        plan_options={"max_hadamard_size": 0},  # 0 leaves it to the size of the model.
+        plan_options={"max_hadamard_size": 0},  # 0 chooses it from the size of the model.
     )
 )

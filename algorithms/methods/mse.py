@@ -7,11 +7,12 @@ from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.algorithms.registry import Algorithm, register
 from tflite_quantizer.utils.system.scratch import scratch
 
-# Candidates, as shares of the scale that just spans the group. A block holds so few values that a
-# slightly larger scale can happen to fit them better.
+# Candidate scales, as fractions of the min-max scale. More of them fit better and take longer, and
+# no tuning of these is recorded. A block holds so few values that a slightly larger scale can
+# happen to fit them better.
 BLOCK_SHARES = (1.0, 0.96, 0.92, 0.88, 0.83, 0.77, 1.04, 1.09)
-LEAST_SHARE = {2: 0.15, 3: 0.25, 4: 0.3}
-COARSE_STEPS, FINE_STEPS = 7, 2
+LEAST_SHARE = {2: 0.15, 3: 0.25, 4: 0.3}  # By bit width, the low end of the search without blocks.
+COARSE_STEPS, FINE_STEPS = 7, 2  # A geometric sweep, then refinements around its best scale.
 
 
 def choose(rows: Floats, spec: Spec, inputs: Inputs | None) -> UniformQuantParams:
@@ -35,7 +36,7 @@ def search(rows: Floats, spec: Spec, importance: Floats | None) -> UniformQuantP
 
 
 class _Trial:
-    """Keeps the best share for each group."""
+    """Tries fractions of the min-max scale, and keeps the best one for each group."""
 
     def __init__(self, rows: Floats, spec: Spec, importance: Floats | None) -> None:
         self.spec, groups = spec, spec.groups(rows)
@@ -45,9 +46,8 @@ class _Trial:
         self.weights = None
         if importance is not None:
             relative = importance / max(float(importance.max()), 1e-30) + np.float32(1e-9)
-            self.weights = self._arranged(
-                spec.groups(np.broadcast_to(relative, rows.shape)), "weights"
-            )
+            by_group = spec.groups(np.broadcast_to(relative, rows.shape))
+            self.weights = self._arranged(by_group, "weights")
         low = np.minimum(self.values.min(self.axis, keepdims=True), 0)
         high = np.maximum(self.values.max(self.axis, keepdims=True), 0)
         self.zero = None

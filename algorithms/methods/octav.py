@@ -10,18 +10,17 @@ some of them.
 import numpy as np
 from numpy.typing import NDArray
 
-from tflite_quantizer.algorithms.grid import Floats, Spec, UniformQuantParams, absolute, peaks
+from tflite_quantizer.algorithms import grid
+from tflite_quantizer.algorithms.grid import Floats, Indices, Spec, UniformQuantParams
 from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.algorithms.registry import Algorithm, register
 from tflite_quantizer.utils.system.scratch import scratch
 
-MAX_STEPS = 10
-
-Indices = NDArray[np.intp]
+MAX_STEPS = 10  # A round cap on time. The iteration stops sooner once it has converged.
 
 
 def choose(rows: Floats, spec: Spec, inputs: Inputs | None) -> UniformQuantParams:
-    magnitudes = absolute(spec.groups(rows))
+    magnitudes = grid.absolute(spec.groups(rows))
     group_count, length = magnitudes.shape
     noise = 4.0**-spec.bits / 3
     nonzero = length if magnitudes.min() > 0 else np.count_nonzero(magnitudes, axis=1)
@@ -31,11 +30,11 @@ def choose(rows: Floats, spec: Spec, inputs: Inputs | None) -> UniformQuantParam
         total = np.bincount(owners, tail, group_count)
         return np.asarray(total / (noise * np.maximum(nonzero - clipped, 0) + clipped))
 
-    peak = peaks(magnitudes)
+    peak = grid.peaks(magnitudes)
     bound = peak / np.float32(1 + noise * (length - 1))  # The step that clips the peak alone.
     start = bound
     if noise * length > 0.25:
-        # In a long group that bound is loose. Try a little under the answer for normal data.
+        # In a long group that bound is loose. Guess just under the answer for Gaussian data.
         mean = np.einsum("ij->i", magnitudes) / np.float32(length)
         guess = np.minimum(mean * np.float32(0.9 + 0.45 * spec.bits), np.float32(0.85) * peak)
         start = np.maximum(bound, guess)

@@ -9,9 +9,10 @@ from tflite_quantizer.algorithms.grid import Floats, Spec, UniformQuantParams, W
 from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.algorithms.registry import Algorithm, register
 
-TOLERANCE = 2.0**-10  # Of the group's peak, which allows for weights that were saved as float16.
-MAX_OFFSET = 0.15  # Of a step.
-GLANCE = 16  # Values that rule out most grids before the whole group is tried.
+# How far a value may be from a code. Looser limits would accept weights that lie on no grid.
+TOLERANCE = 2.0**-10  # As a share of the group's peak: the precision of float16 weights.
+MAX_OFFSET = 0.15  # As a share of a step. A round figure.
+GLANCE = 16  # For speed, this many values are tested before the whole group. Not tuned.
 
 
 def choose(rows: Floats, spec: Spec, inputs: Inputs | None) -> UniformQuantParams:
@@ -19,12 +20,11 @@ def choose(rows: Floats, spec: Spec, inputs: Inputs | None) -> UniformQuantParam
     peak = np.abs(groups).max(axis=1, keepdims=True)
     scale = np.zeros_like(peak)
     unsolved = np.flatnonzero(peak)
-    # The peak is some code. The coarsest grid that holds the whole group is the one it came from.
+    # Try each code for the peak value. The coarsest grid that fits the group is the original.
     for tolerance in (2.0**-20, TOLERANCE):
         for top_code in range(1, -spec.lowest + 1):
-            likely = unsolved[
-                _fits(groups[unsolved, :GLANCE], peak[unsolved], top_code, tolerance, spec)
-            ]
+            glance = groups[unsolved, :GLANCE]
+            likely = unsolved[_fits(glance, peak[unsolved], top_code, tolerance, spec)]
             solved = likely[_fits(groups[likely], peak[likely], top_code, tolerance, spec)]
             scale[solved] = peak[solved] / top_code
             unsolved = np.setdiff1d(unsolved, solved, assume_unique=True)
