@@ -47,27 +47,8 @@ else:
 
 
 __all__ = [
-    "AccuracyError",
-    "Comparison",
-    "DataError",
-    "ModelError",
-    "OutputExistsError",
-    "PackError",
-    "ParamsGenerator",
-    "Plan",
-    "Quantizer",
-    "QuantizerError",
-    "QuantizerWarning",
-    "RecipeError",
-    "Recorder",
-    "Result",
-    "Rule",
-    "Statistics",
-    "TargetError",
-    "UniformQuantParams",
-    "compare",
-    "load_recipe",
-    "pack",
-    "recipe_names",
-    "unpack",
-]
+    "AccuracyError", "Comparison", "DataError", "ModelError", "OutputExistsError", "PackError",
+    "ParamsGenerator", "Plan", "Quantizer", "QuantizerError", "QuantizerWarning", "RecipeError",
+    "Recorder", "Result", "Rule", "Statistics", "TargetError", "UniformQuantParams",
+    "compare", "load_recipe", "pack", "recipe_names", "unpack",
+]  # fmt: skip

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tflite_quantizer.ops.operands import check_operands
 from tflite_quantizer.recipe.loading import DEFAULT_SECTION, Recipes
@@ -21,14 +20,13 @@ from tflite_quantizer.utils.graph.ir import Model
 from tflite_quantizer.utils.modelfile.identify import is_container
 from tflite_quantizer.utils.modelfile.reader import read_model
 from tflite_quantizer.utils.modelfile.writer import ModelFile
-from tflite_quantizer.utils.system.files import StrPath, as_path, map_file, sha256
+from tflite_quantizer.utils.system.files import Bytes, StrPath, as_path, map_file, sha256
 from tflite_quantizer.utils.text import quoted
 
 if TYPE_CHECKING:
     from tflite_quantizer.utils.modelfile.container import Container, ContainerFile, Section
 
 ModelLike = StrPath | bytes | bytearray | memoryview
-Bytes = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ class ModelSection:
 
     @property
     def prefix(self) -> str:
-        """For messages about this model."""
+        """The start of a message about this model."""
         return f"section {quoted(self.label)}: " if self.label else ""
 
     def rules(self, recipes: Recipes) -> tuple[Rule, ...]:
@@ -113,9 +111,8 @@ class Input:
 
 def open_bytes(model: ModelLike) -> tuple[Path | None, Bytes]:
     if not isinstance(model, str | os.PathLike):
-        expect(
-            "a model", model, bytes | bytearray | memoryview | mmap, "a path or bytes", ModelError
-        )
+        buffers = bytes | bytearray | memoryview | mmap
+        expect("a model", model, buffers, "a path or bytes", ModelError)
         view = memoryview(model)
         return None, np.frombuffer(view if view.c_contiguous else view.tobytes(), np.uint8)
     path = as_path(model, "a model", ModelError)
@@ -131,7 +128,7 @@ def open_bytes(model: ModelLike) -> tuple[Path | None, Bytes]:
 
 
 def open_source(model: ModelLike | Source) -> Source:
-    """A bare model."""
+    """Open a `.tflite` model. A container is refused."""
     if isinstance(model, Source):
         return model
     path, data = open_bytes(model)
@@ -153,10 +150,8 @@ def open_input(model: ModelLike | Source | Input) -> Input:
 
 
 def _open_container(path: Path | None, data: Bytes, name: str) -> Input:
-    from tflite_quantizer.utils.modelfile.container import (  # Bare models skip it.
-        MODEL,
-        read_container,
-    )
+    # Imported here, since bare models do not need it.
+    from tflite_quantizer.utils.modelfile.container import MODEL, read_container
 
     container = read_container(data, name)
     sections, seen = [], Counter[str]()
@@ -166,15 +161,10 @@ def _open_container(path: Path | None, data: Bytes, name: str) -> Input:
             seen[label] += 1
             label = f"{label}#{seen[label]}"
         seen[label] = 1
-        weights = container.weights_for(entry)
-        read = partial(
-            _read,
-            path,
-            container.content(entry),
-            f"the section {quoted(label)} of {name}",
-            container.content(weights) if weights else None,
-            is_whole=False,
-        )
+        section = container.weights_for(entry)
+        weights = container.content(section) if section else None
+        title = f"the section {quoted(label)} of {name}"
+        read = partial(_read, path, container.content(entry), title, weights, is_whole=False)
         sections.append(ModelSection(label, entry.start, entry.end, read, entry))
     if not sections:
         raise ModelError(f"{name} is a container without a TFLite model")

@@ -1,10 +1,10 @@
 """Shares out bytes among layers, and writes the outcome as a recipe."""
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from tflite_quantizer.auto.menu import Option, WeightGroup
 from tflite_quantizer.comparison.diagnosis import Scopes
@@ -14,7 +14,7 @@ from tflite_quantizer.recipe.rule import Form, Rule
 from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils.graph.ir import Op
 
-RUNG_SPACING = 0.03
+RUNG_SPACING = 0.03  # Sizes to try lie about 3% apart: closer means more trials. A round figure.
 
 Allocation = dict[WeightGroup, Option]
 
@@ -23,12 +23,12 @@ Allocation = dict[WeightGroup, Option]
 class Upgrade:
     layer: WeightGroup
     option: Option
-    nbytes: int  # More than the option before.
-    gain: float  # Less error than it.
+    nbytes: int  # The bytes that it adds to the layer's previous option.
+    gain: float  # The error that it removes.
 
 
 class Ladder:
-    """From the smallest form of every layer to the best, by the most gain for each byte first."""
+    """Upgrades from each layer's smallest form to its best, sorted by error removed per byte."""
 
     def __init__(self, sensitivity: Mapping[WeightGroup, float], fast_only: bool) -> None:
         self.bottom: Allocation = {}
@@ -66,9 +66,7 @@ class Ladder:
 
     def rungs(self) -> list[int]:
         """Budgets at which whole runs of upgrades fit, a few percent apart."""
-        totals = list(
-            itertools.accumulate((u.nbytes for u in self.upgrades), initial=self.least_bytes)
-        )
+        totals = list(accumulate((u.nbytes for u in self.upgrades), initial=self.least_bytes))
         spaced = {round(math.log(max(total, 1)) / RUNG_SPACING): total for total in totals[1:]}
         return [totals[0], *spaced.values()]
 

@@ -43,7 +43,7 @@ class Goal:
         return self.max_size is None or size <= self.max_size
 
     def is_met_by(self, score: Score) -> bool:
-        """Of the floors alone."""
+        """Whether the score clears the quality floors. `fits` checks the size."""
         failed = dict(missed(score, self.floors))
         if lacking := [name for name, value in failed.items() if value is None]:
             raise QuantizerError(f"{lacking[0]} needs {GATES[lacking[0]][2]}")

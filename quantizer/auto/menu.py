@@ -19,9 +19,11 @@ from tflite_quantizer.utils.graph.ir import Op, Tensor
 from tflite_quantizer.utils.grouping import connected
 
 FITTED, SEARCHED = "GPTQ", "MSE"
-FITTING_GAIN = 0.4  # About what GPTQ leaves of a layer's noise.
-FLOAT16_NOISE = 2.0**-22 / 12 * 4
-SAMPLED_ROWS = 64
+# The share of a layer's noise assumed to remain after GPTQ; lower favours narrow forms. A rough
+# estimate, with no measurement recorded.
+FITTING_GAIN = 0.4
+FLOAT16_NOISE = 2.0**-22 / 12 * 4  # step² / 12, for float16's relative step of at most 2^-10.
+SAMPLED_ROWS = 64  # Rows quantized to estimate noise: more are steadier and slower. Not tuned.
 PROBE = Form("weight_only", 8)
 
 _FLOAT_INPUT_FORMS = (
@@ -65,13 +67,10 @@ class WeightGroup:
 
 
 def find_layers(plan: Plan, observed: Mapping[Tensor, Observed]) -> list[WeightGroup]:
-    """From a plan that lists every op with weights."""
+    """The weight groups that have a choice of forms. `plan` must list every op with weights."""
     decisions = [d for d in plan.decisions if d.weights]
-    decisions = [
-        d
-        for d in decisions
-        if plan.target.is_static_only or not d.weights[0].constant.origin.quantization
-    ]
+    if not plan.target.is_static_only:
+        decisions = [d for d in decisions if not d.weights[0].constant.origin.quantization]
     keyed = ((d, [d.scope, *(weight.constant.storage for weight in d.weights)]) for d in decisions)
     return [layer for group in connected(keyed) if (layer := _layer(group, plan.target, observed))]
 
@@ -80,9 +79,8 @@ def _layer(
     decisions: Sequence[Decision], target: Target, observed: Mapping[Tensor, Observed]
 ) -> WeightGroup | None:
     weights = list({w.constant.storage: w for d in decisions for w in d.weights}.values())
-    meter = _NoiseMeter(
-        max(decisions, key=lambda d: (bool(source_of(d)), d.weights[0].constant.size)), observed
-    )
+    main = max(decisions, key=lambda d: (bool(source_of(d)), d.weights[0].constant.size))
+    meter = _NoiseMeter(main, observed)
     probe_noise = max(meter.noise(PROBE), 1e-12)
     stored = sum(weight.constant.stored_bytes for weight in weights)
     options = [] if target.is_static_only else [Option(None, stored, 0.0)]
@@ -124,13 +122,9 @@ class _NoiseMeter:
         is_fitted = form.algorithm == FITTED
         algorithm = registry.find(SEARCHED if is_fitted and form.block != PER_TENSOR else MIN_MAX)
         # The sample may lack the largest weight, which a lone scale has to span.
-        floor = (
-            np.full(len(rows), self.peak / form.spec.highest) if form.block == PER_TENSOR else None
-        )
-        error = (
-            Job(rows.shape, 0, form.spec, algorithm, self.inputs, floor).dequantized(rows) - rows
-        )
-        noise, signal = (
-            float(np.sum(np.square(x, dtype=np.float64) * importance)) for x in (error, rows)
-        )
+        least = np.full(len(rows), self.peak / form.spec.highest)
+        floor = least if form.block == PER_TENSOR else None
+        job = Job(rows.shape, 0, form.spec, algorithm, self.inputs, floor)
+        noise = float(np.sum(np.square(job.dequantized(rows) - rows, dtype="f8") * importance))
+        signal = float(np.sum(np.square(rows, dtype="f8") * importance))
         return noise / max(signal, 1e-300) * (FITTING_GAIN if is_fitted and self.is_fitted else 1)

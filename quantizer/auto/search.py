@@ -33,20 +33,23 @@ from tflite_quantizer.utils.errors import AccuracyError, DataError, RecipeError,
 from tflite_quantizer.utils.modelfile.writer import lay_out
 from tflite_quantizer.utils.system import log
 
+# The figures here are round ones, not tuned.
+# Holding more samples out makes scores steadier, and leaves fewer to calibrate on.
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.25, 256
 # The smallest of many models that clear a floor is partly the luckiest, so it must clear it on
 # each of several parts of the held-out samples.
 PARTS = 4
-MAX_PROBE_SAMPLES = 8
-SIZE_ATTEMPTS = 4
-ERROR_TOLERANCE, SIZE_TOLERANCE = 1.1, 1.005  # The factors that faster kernels are worth.
+MAX_PROBE_SAMPLES = 8  # Per sensitivity probe: more are steadier and slower.
+SIZE_ATTEMPTS = 4  # Builds to get under a size budget: more come closer and take longer.
+# A model on integer kernels wins even with this much more error, or this many more bytes.
+ERROR_TOLERANCE, SIZE_TOLERANCE = 1.1, 1.005
 SEARCHED = "search"
 # Plain recipes, which the search has to beat.
 NAMED_STATIC = ("static_wi8_ai8", "static_wi8_ai16")
 NAMED = (
-    *("dynamic_wi8_afp32", "weight_only_wi8_afp32", "dynamic_wi4b32_afp32", "dynamic_wi4_afp32"),
-    *("weight_only_wfp16_afp32", "static_wi8_ai8"),
-)
+    "dynamic_wi8_afp32", "weight_only_wi8_afp32", "dynamic_wi4b32_afp32", "dynamic_wi4_afp32",
+    "weight_only_wfp16_afp32", "static_wi8_ai8",
+)  # fmt: skip
 
 
 def split(calls: Sequence[Call]) -> tuple[list[Call], list[Call]]:
@@ -78,22 +81,20 @@ class Search:
         self.base = None if self.allows_float else Rule.static()
 
     def run(self) -> tuple[Quantized, Trial]:
-        """The chosen recipe on all samples, so that `quantize` gives the same bytes from it."""
+        """Search, then build the winner on all samples, so that `quantize` gives the same bytes."""
         for name in NAMED if self.allows_float else NAMED_STATIC:
             self._try_named(name)
         if layers := self._layers():
             sensitivity = self._sensitivities(layers)
             self._climb(Ladder(sensitivity, fast_only=True))
-            # Slow kernels, only if the budget leaves little else.
+            # Allow slow kernels only if the fast ones gave no good model within the budget.
             has_slow = any(not option.is_fast for layer in layers for option in layer.options)
             if has_slow and self.goal.max_size and not self._has_a_fair_result():
                 self._climb(Ladder(sensitivity, fast_only=False))
         for trial in self._ranked():
             uses_data = any(rule.uses_data for rule in trial.rules)
-            with (
-                suppress(AccuracyError),
-                log.step(f"build {trial.label!r} on all samples") as outcome,
-            ):
+            step = log.step(f"build {trial.label!r} on all samples")
+            with suppress(AccuracyError), step as outcome:
                 request = replace(self.request, rules=trial.rules)
                 draft = run(request, self.calibration if uses_data else None)
                 if self.goal.fits((file := lay_out(draft.output)).size):
@@ -110,7 +111,7 @@ class Search:
         good = [t for t in self.done() if goal.fits(t.size) and goal.is_met_by(t.score)]
 
         def cost(trial: Trial) -> tuple[bool, float]:
-            """Between near equals, integer kernels win."""
+            """The sort key. When two trials are nearly equal, the one on integer kernels wins."""
             forms = [rule.form for rule in trial.rules if rule.form and not rule.form.is_float16]
             is_slow = any(form.mode == "weight_only" for form in forms)
             if goal.floors:
@@ -132,11 +133,8 @@ class Search:
         else:
             best, what = min(fitting, key=lambda trial: goal.error(trial.score)), "the best model"
             what += " of that size" if goal.max_size else ""
-        why = (
-            "the goal cannot be met"
-            if not self._ranked()
-            else "every model that meets the goal is ruined"
-        )
+        ruined = "every model that meets the goal is ruined"
+        why = ruined if self._ranked() else "the goal cannot be met"
         size = f"{text.size(best.size)} ({best.size:,} bytes)"
         return f"{why}: {what} has {size}, {best.score.describe()}"
 
@@ -150,7 +148,7 @@ class Search:
     def _try(self, label: str, rules: tuple[Rule, ...]) -> Trial | None:
         if rules not in self.trials:
             self.trials[rules] = None
-            # A recipe may have nothing to do. What blocks the first one on a target blocks all.
+            # Skip a recipe that does not apply. A target error before any success is fatal.
             tolerated = (RecipeError, TargetError) if self.done() else (RecipeError,)
             with suppress(*tolerated), log.step(f"trial {label!r}") as outcome:
                 draft = start(replace(self.request, rules=rules), self.generator, self.calls)
@@ -168,11 +166,8 @@ class Search:
         # A weight that another op reads as it is would only be stored twice.
         readers = count_readers(plan.model)
         readers.subtract(w.constant.storage for d in plan.decisions for w in d.weights)
-        free = (
-            d
-            for d in plan.decisions
-            if d.form and not any(readers[w.constant.storage] for w in d.weights)
-        )
+        planned = (d for d in plan.decisions if d.form)
+        free = (d for d in planned if not any(readers[w.constant.storage] for w in d.weights))
         return menu.find_layers(replace(plan, decisions=tuple(free)), self.generator.bounds.seen)
 
     def _sensitivities(self, layers: Sequence[WeightGroup]) -> dict[WeightGroup, float]:
@@ -193,10 +188,8 @@ class Search:
     def _try_allocation(self, chosen: Allocation, integer_kernels: bool = False) -> Trial | None:
         forms = {layer: option.form for layer, option in chosen.items()}
         if integer_kernels:
-            forms = {
-                layer: allocation.on_integer_kernels(layer, f, self.request.target)
-                for layer, f in forms.items()
-            }
+            target = self.request.target
+            forms = {g: allocation.on_integer_kernels(g, form, target) for g, form in forms.items()}
         if not (rules := allocation.rules_for(forms, self.scopes, self.base)):
             return None
         return self._try(SEARCHED + " on integer kernels" * integer_kernels, rules)
@@ -207,16 +200,14 @@ class Search:
             self._try_allocation(chosen, integer_kernels=True)
 
     def _largest_fitting(self, ladder: Ladder) -> Allocation | None:
-        """The graph and what the rewrites add are only known once a model is built."""
+        """Retry with corrected budgets, since only a build shows the size of the non-weights."""
         assert self.goal.max_size is not None
         stored = sum(layer.options[0].nbytes for layer in ladder.bottom)
         rest: float = self.request.source.size - stored if self.allows_float else 0
         for attempt in range(SIZE_ATTEMPTS):
             # The top of the ladder may be the float model, which is no result.
-            chosen = ladder.within(
-                min(self.goal.max_size - rest, ladder.most_bytes - self.allows_float)
-            )
-            trial = self._try_allocation(chosen)
+            budget = min(self.goal.max_size - rest, ladder.most_bytes - self.allows_float)
+            trial = self._try_allocation(chosen := ladder.within(budget))
             if trial is None:
                 return None
             spare = self.goal.max_size - trial.size

@@ -14,9 +14,12 @@ from tflite_quantizer.utils.graph.ir import Model
 from tflite_quantizer.utils.grouping import connected
 from tflite_quantizer.utils.system.progress import Progress
 
-MAX_PROBES = 64
-ROLE_DEPTH = 3  # The ops after a layer that tell its part.
-MIN_GAIN_SHARE = 0.02  # Of the median. An output that is an index may hide a probe's noise.
+# Round figures, not tuned.
+MAX_PROBES = 64  # More runs tell more layers apart, and take longer.
+ROLE_DEPTH = 3  # A layer's role is judged by the kinds of this many ops after it.
+# No layer's sensitivity is taken as less than this share of the median, since an output that is an
+# index can hide a probe's noise.
+MIN_GAIN_SHARE = 0.02
 
 
 def sensitivities(

@@ -6,13 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tflite_quantizer.calibration import statistics as formats
 from tflite_quantizer.calibration.observation import observe
-from tflite_quantizer.calibration.statistics import (
-    Statistics,
-    from_named_ranges,
-    is_named_ranges,
-    read_saved,
-)
+from tflite_quantizer.calibration.statistics import Statistics
 from tflite_quantizer.data.samples import Call, DataLike, read_samples
 from tflite_quantizer.execution.runtime import require_runtime
 from tflite_quantizer.source import Source
@@ -54,7 +50,7 @@ class Calibration:
         return parts[0].merge(*parts[1:])
 
     def narrowed(self, source: Source, saved: list[Statistics], fresh: list[Call]) -> "Calibration":
-        """The share of one model in a container."""
+        """A copy with only the statistics and samples of one model in a container."""
         part = copy.copy(self)
         part.source, part.saved, part.fresh = source, saved, fresh
         return part
@@ -62,10 +58,10 @@ class Calibration:
     def _as_statistics(self, item: Any) -> Statistics | None:
         if isinstance(item, str | os.PathLike) and not (path := Path(item)).is_dir():
             if path.suffix.lower() != ".json":
-                return read_saved(path)
+                return formats.read_saved(path)
             item = read_json(path, DataError)
-            if not is_named_ranges(item):
+            if not formats.is_named_ranges(item):
                 raise DataError(f"{path} is not a calibration result of litert-quantizer")
-        if is_named_ranges(item):
-            return from_named_ranges(item, self.source)
+        if formats.is_named_ranges(item):
+            return formats.from_named_ranges(item, self.source)
         return item if isinstance(item, Statistics) else None

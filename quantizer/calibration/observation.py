@@ -13,11 +13,12 @@ from tflite_quantizer.utils.graph.ir import Model, Op, Subgraph, Tensor
 from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.utils.system.threads import read_ahead
 
-MAX_CHANNELS = 1 << 15  # Wider tensors, such as a vocabulary's logits, are not worth the memory.
+# Wider tensors, such as a vocabulary's logits, get no per-channel statistics, to save memory.
+MAX_CHANNELS = 1 << 15  # A round figure.
 
 
 def observe(model: Model, calls: Sequence[Call], everything: bool = True) -> dict[Tensor, Observed]:
-    """Without `everything`: only the inputs of weight ops, and no histograms."""
+    """Statistics by tensor. Without `everything`, only for inputs of weight ops, no histograms."""
     sweeps = [Sweep(model, *pair) for pair in calls_by_subgraph(model, calls).items()]
     seen: dict[Tensor, Observed] = {}
     total = sum(len(sweep) * len(stage) for sweep in sweeps for stage in sweep.stages())
@@ -37,7 +38,7 @@ def _observe_subgraph(sweep: Sweep, everything: bool, progress: Progress) -> dic
             for tensor in _activations(stage, () if number else sweep.graph.inputs)
             if tensor not in copies and (everything or tensor in multiplied)
         }
-        # Histograms keep a core busy.
+        # Leave one core free to compute the histograms.
         for values in read_ahead(sweep.values(observers), spare_cores=int(everything)):
             for tensor, observer in observers.items():
                 observer.observe(values[tensor])

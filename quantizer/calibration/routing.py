@@ -12,7 +12,7 @@ from tflite_quantizer.utils.graph.ir import Model, Signature, Subgraph
 
 
 class Routes:
-    """Where each signature key leads. One that several sections have is spelt "label:key"."""
+    """Maps signature keys to sections. A key that several sections have is spelt "label:key"."""
 
     def __init__(self, given: Input) -> None:
         self.sections = given.sections
@@ -35,11 +35,11 @@ class Routes:
     def calibrations(
         self, data: DataLike | Statistics, limit: int | None
     ) -> dict[ModelSection, Calibration]:
-        """For the sections that the data has something for. It is read once."""
+        """A calibration for each section that the data covers. The data is read once."""
         return self._split(Calibration(self.whole, data, limit))
 
     def statistics(self, data: DataLike | Statistics, limit: int | None) -> Statistics:
-        """Of all sections together."""
+        """The statistics of all sections together."""
         whole = Calibration(self.whole, data, limit)
         if len(self.sections) == 1:
             return whole.statistics()

@@ -105,9 +105,8 @@ class Statistics:
 
 
 def _places(model: Model) -> dict[TensorIndex, Tensor]:
-    return {
-        (g, i): t for g, graph in enumerate(model.subgraphs) for i, t in enumerate(graph.tensors)
-    }
+    graphs = enumerate(model.subgraphs)
+    return {(g, i): tensor for g, graph in graphs for i, tensor in enumerate(graph.tensors)}
 
 
 def read_saved(path: Path) -> Statistics | None:
@@ -127,22 +126,15 @@ def read_saved(path: Path) -> Statistics | None:
 
 
 def _from_arrays(arrays: Mapping[str, Any]) -> Statistics:
-    index, ranges = (
-        arrays["index"].astype(np.int64, casting="safe"),
-        arrays["ranges"].astype("f8", casting="safe"),
-    )
-    bins, counts = (
-        arrays["bins"].astype("u2", casting="safe"),
-        arrays["counts"].astype("i8", casting="safe"),
-    )
-    columns = arrays["channels"].astype("f8", casting="safe").reshape(-1, 4)
-    lengths = (index[:, 3].sum(), index[:, 3].sum(), index[:, 4].sum())
-    if (bins.size, counts.size, len(columns)) != lengths or index[:, 4].max(initial=0) > len(
-        columns
-    ):
+    types = {"index": "i8", "ranges": "f8", "bins": "u2", "counts": "i8", "channels": "f8"}
+    cast = (arrays[name].astype(dtype, casting="safe") for name, dtype in types.items())
+    index, ranges, bins, counts, columns = cast
+    columns, bin_total, widths = columns.reshape(-1, 4), index[:, 3].sum(), index[:, 4]
+    lengths_fit = (bins.size, counts.size, len(columns)) == (bin_total, bin_total, widths.sum())
+    if not lengths_fit or widths.max(initial=0) > len(columns):
         raise ValueError
     weights = np.ones_like(columns)
-    weights[:, 2:] = np.repeat(index[:, 5], index[:, 4])[:, None]  # The last two are sums.
+    weights[:, 2:] = np.repeat(index[:, 5], widths)[:, None]  # The last two are sums.
     if (
         min(index.min(initial=0), counts.min(initial=0)) < 0
         or bins.max(initial=0) >= BINS
@@ -156,10 +148,8 @@ def _from_arrays(arrays: Mapping[str, Any]) -> Statistics:
     tensors, bin_at, column_at = {}, 0, 0
     for row, scalars in zip(index.tolist(), ranges.reshape(-1, 5).tolist(), strict=True):
         graph, tensor, samples, bin_count, width, count = row
-        own, (low, high, total, squares) = (
-            slice(bin_at, bin_at + bin_count),
-            columns[column_at:][:width].T,
-        )
+        own = slice(bin_at, bin_at + bin_count)
+        low, high, total, squares = columns[column_at:][:width].T
         tensors[graph, tensor] = Observed(
             max(samples, 1),
             **dict(zip(_SCALARS, scalars, strict=True)),
@@ -168,9 +158,8 @@ def _from_arrays(arrays: Mapping[str, Any]) -> Statistics:
             channels=Channels(low, high, total, squares, count) if width and count else None,
         )
         bin_at, column_at = own.stop, column_at + width
-    return Statistics(
-        int(arrays["samples"].item()), tensors, arrays["model_sha256"].tobytes().hex()
-    )
+    digest = arrays["model_sha256"].tobytes().hex()
+    return Statistics(int(arrays["samples"].item()), tensors, digest)
 
 
 def is_named_ranges(data: object) -> bool:

@@ -14,9 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_output(parser, "a file or folder (default: MODEL_auto beside the model)")
     options.add_target(parser)
     options.add_threads(parser)
-    goals = parser.add_argument_group(
-        "goal", "a size for the best model, or a floor for the smallest"
-    )
+    what = "a size for the best model, or a floor for the smallest"
+    goals = parser.add_argument_group("goal", what)
     goals.add_argument("--max-size", metavar="80MB", help="1 MB is 10^6 bytes")
     goals.add_argument("--min-sqnr", type=float, metavar="DB", help="of the worst output")
     goals.add_argument("--min-agreement", type=float, metavar="0.98", help="top-1, with float")
@@ -30,14 +29,8 @@ def run(arguments: argparse.Namespace) -> options.Output:
     recipe = output.with_suffix(".recipe.json")
     written = [path for path in (output, recipe, arguments.html) if path]
     options.check_outputs(written, arguments.overwrite, [arguments.model, *arguments.calibration])
-    result = quantizer.auto(
-        arguments.calibration,
-        samples=arguments.samples,
-        max_size=arguments.max_size,
-        min_sqnr=arguments.min_sqnr,
-        min_agreement=arguments.min_agreement,
-        max_kl=arguments.max_kl,
-    )
+    goal = options.keywords(arguments, "max_size", "min_sqnr", "min_agreement", "max_kl")
+    result = quantizer.auto(arguments.calibration, samples=arguments.samples, **goal)
     result.save(output, arguments.overwrite)
     result.save_recipe(recipe, arguments.overwrite)
     if arguments.html:

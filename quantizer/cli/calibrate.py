@@ -23,7 +23,5 @@ def run(arguments: argparse.Namespace) -> options.Output:
     tensors, samples = len(statistics.tensors), statistics.samples
     if arguments.json:
         return {"output": arguments.output, "tensors": tensors, "samples": samples}
-    return (
-        f"Wrote {text.printable(arguments.output)}: "
-        f"{text.count(tensors, 'tensor')} observed on {text.count(samples, 'sample')}"
-    )
+    observed = f"{text.count(tensors, 'tensor')} observed on {text.count(samples, 'sample')}"
+    return f"Wrote {text.printable(arguments.output)}: {observed}"

@@ -21,21 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("float", type=Path, metavar="FLOAT", help="the source model")
     add("quantized", type=Path, metavar="QUANTIZED", help="a model made from it, by any tool")
-    add(
-        "--data",
-        nargs="+",
-        action="extend",
-        metavar="FILE",
-        help="sample inputs (.npz, .npy, a folder of them); without any, inputs are random",
-    )
-    add("--samples", type=options.positive, metavar="N", help="use only the first N")
-    add(
-        "--layer-samples",
-        type=int,
-        default=LAYER_SAMPLES,
-        metavar="N",
-        help=f"compare layers on the first N (default: {LAYER_SAMPLES}); 0 for outputs only",
-    )
+    what = "sample inputs (.npz, .npy, a folder of them); without any, inputs are random"
+    options.add_files(parser, "--data", what)
+    what = "compare layers on the first N (default: %(default)s); 0 for outputs only"
+    add("--layer-samples", type=int, default=LAYER_SAMPLES, metavar="N", help=what)
     add("--top", type=options.positive, default=5, metavar="N", help="layers to print (default: 5)")
     add("--logits", action="store_const", const=True, help="the outputs are logits")
     options.add_threads(parser)
@@ -51,15 +40,8 @@ def run(arguments: argparse.Namespace) -> options.Output:
     written = [path for path in (page, nodes) if path]
     inputs = [arguments.float, arguments.quantized, *(arguments.data or ())]
     options.check_outputs(written, arguments.overwrite, inputs)
-    comparison = compare(
-        arguments.float,
-        arguments.quantized,
-        arguments.data,
-        samples=arguments.samples,
-        layer_samples=arguments.layer_samples,
-        logits=arguments.logits,
-        threads=arguments.threads,
-    )
+    settings = options.keywords(arguments, "samples", "layer_samples", "logits", "threads")
+    comparison = compare(arguments.float, arguments.quantized, arguments.data, **settings)
     if page:
         comparison.save_html(page, arguments.overwrite)
     if nodes:

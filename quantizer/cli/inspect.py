@@ -35,9 +35,8 @@ def run(arguments: argparse.Namespace) -> options.Output:
     wanted = re.compile(Rule.no_quantize(arguments.match).regex)
     given, plans = open_input(arguments.model), {}
     if arguments.recipe:
-        plans = Quantizer(given, arguments.target).plans(
-            arguments.recipe, algorithm=arguments.algorithm, exact=arguments.exact
-        )
+        settings = options.keywords(arguments, "algorithm", "exact")
+        plans = Quantizer(given, arguments.target).plans(arguments.recipe, **settings)
     models = {s.label: _report(s.source, plans.get(s.label), wanted) for s in given.sections}
     report = _contents(given) | {"models": models} if given.container else models[""]
     if arguments.json:

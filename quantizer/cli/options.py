@@ -20,6 +20,16 @@ def positive(word: str) -> int:
     return int(word)
 
 
+def keywords(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """The named arguments, for an API function whose keywords have the same names."""
+    return {name: getattr(arguments, name) for name in names}
+
+
+def add_files(parser: argparse.ArgumentParser, flag: str, what: str, **settings: Any) -> None:
+    parser.add_argument(flag, nargs="+", action="extend", metavar="FILE", help=what, **settings)
+    parser.add_argument("--samples", type=positive, metavar="N", help="use only the first N")
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, metavar="MODEL", help="a .tflite or .litertlm file")
 
@@ -34,42 +44,22 @@ def add_threads(parser: argparse.ArgumentParser) -> None:
 
 
 def add_recipe(parser: argparse.ArgumentParser, default: str | None) -> None:
-    parser.add_argument(
-        "--recipe",
-        default=default,
-        metavar="NAME|FILE",
-        help="a name from `tflq recipes`, or a JSON file"
-        + f" (default: {default})" * bool(default),
-    )
-    parser.add_argument(
-        "--algorithm", metavar="KEY", help="replace the weight algorithm of every rule"
-    )
-    parser.add_argument(
-        "--exact",
-        action="store_true",
-        help="follow the recipe even where that costs accuracy, speed or size",
-    )
+    add = parser.add_argument
+    what = "a name from `tflq recipes`, or a JSON file" + f" (default: {default})" * bool(default)
+    add("--recipe", default=default, metavar="NAME|FILE", help=what)
+    add("--algorithm", metavar="KEY", help="replace the weight algorithm of every rule")
+    what = "follow the recipe even where that costs accuracy, speed or size"
+    add("--exact", action="store_true", help=what)
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--target",
-        default=DEFAULT_TARGET,
-        metavar="|".join(target_names()),
-        help="where it will run (default: %(default)s)",
-    )
+    names, what = "|".join(target_names()), "where it will run (default: %(default)s)"
+    parser.add_argument("--target", default=DEFAULT_TARGET, metavar=names, help=what)
 
 
 def add_calibration(parser: argparse.ArgumentParser, required: bool = False) -> None:
-    parser.add_argument(
-        "--calibration",
-        nargs="+",
-        action="extend",
-        required=required,
-        metavar="FILE",
-        help="samples (.npz, .npy, a recording, a folder), or statistics from `tflq calibrate`",
-    )
-    parser.add_argument("--samples", type=positive, metavar="N", help="use only the first N")
+    what = "samples (.npz, .npy, a recording, a folder), or statistics from `tflq calibrate`"
+    add_files(parser, "--calibration", what, required=required)
 
 
 def output_path(given: str | None, model: Path, tag: str) -> Path:
@@ -82,7 +72,7 @@ def output_path(given: str | None, model: Path, tag: str) -> Path:
 
 
 def check_outputs(paths: Sequence[Path], overwrite: bool, inputs: Sequence[StrPath]) -> None:
-    """Ahead of the long part."""
+    """Fail on a bad output path before the slow work starts."""
     if len({os.path.realpath(path) for path in paths}) < len(paths):
         raise QuantizerError("two outputs name the same file; give each its own")
     for path in paths:

@@ -11,14 +11,10 @@ from tflite_quantizer.utils.text import printable
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser, output: str) -> None:
-    """Those that `unpack` has too."""
+    """Add the arguments that `pack` and `unpack` share."""
     options.add_output(parser, output, required=True)
-    parser.add_argument(
-        "--base",
-        type=Path,
-        metavar="OLD",
-        help="for an update, the very file on the device: if it came in a pack, the unpacked one",
-    )
+    what = "for an update, the very file on the device: if it came in a pack, the unpacked one"
+    parser.add_argument("--base", type=Path, metavar="OLD", help=what)
     options.add_threads(parser)
 
 
@@ -31,30 +27,13 @@ def describe(arguments: argparse.Namespace, report: PackReport | UnpackReport) -
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     add_shared_arguments(parser, "the pack to write")
-    parser.add_argument(
-        "--weight",
-        type=float,
-        default=DEFAULT_WEIGHT,
-        metavar="W",
-        help="ADAQUANT's trade-off; a smaller one gives more levels (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--noise-floor",
-        type=float,
-        default=NOISE_FLOOR_DB,
-        metavar="DB",
-        help="the least signal-to-noise ratio of a weight; 6 dB cost a bit (default: %(default)s)",
-    )
+    add = parser.add_argument
+    what = "ADAQUANT's trade-off; a smaller one gives more levels (default: %(default)s)"
+    add("--weight", type=float, default=DEFAULT_WEIGHT, metavar="W", help=what)
+    what = "the least signal-to-noise ratio of a weight; 6 dB cost a bit (default: %(default)s)"
+    add("--noise-floor", type=float, default=NOISE_FLOOR_DB, metavar="DB", help=what)
 
 
 def run(arguments: argparse.Namespace) -> options.Output:
-    report = pack(
-        arguments.model,
-        arguments.output,
-        base=arguments.base,
-        weight=arguments.weight,
-        noise_floor=arguments.noise_floor,
-        overwrite=arguments.overwrite,
-        threads=arguments.threads,
-    )
-    return describe(arguments, report)
+    settings = options.keywords(arguments, "base", "weight", "noise_floor", "overwrite", "threads")
+    return describe(arguments, pack(arguments.model, arguments.output, **settings))

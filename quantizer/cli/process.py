@@ -12,13 +12,15 @@ from typing import Any, TextIO
 
 from tflite_quantizer.utils.text import printable
 
-GRACE_SECONDS = 3  # To clean up after being told to stop. Inside LiteRT, nothing hears that.
-_PIPE_CLOSED = (errno.EPIPE, errno.EINVAL)  # The second is Windows's.
+# Time for the child to clean up before it is killed, since it cannot handle a signal while inside
+# LiteRT. A round figure.
+GRACE_SECONDS = 3
+_PIPE_CLOSED = (errno.EPIPE, errno.EINVAL)  # Windows reports a closed pipe as EINVAL.
 _STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 def emit(text: object, stream: TextIO | None) -> None:
-    """Print a line. A reader that has gone, as `head` does, changes nothing about the run."""
+    """Print a line. A closed pipe, as after `| head`, is not an error."""
     if stream is None:
         return
     try:
@@ -61,7 +63,7 @@ def _stop(number: int, _: object) -> None:
 
 
 def run_in_child(work: Callable[[], int]) -> int:
-    """LiteRT can abort the process on a bad model, and someone has to be left to say so."""
+    """Run `work` in a child process, so that the parent can report a crash inside LiteRT."""
     import multiprocessing
 
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
@@ -104,7 +106,7 @@ def _child(work: Callable[[], int], lifeline: Any, held: Any, log: Any) -> None:
 
 
 def _follow_parent(lifeline: Any) -> None:
-    """The pipe closes however the parent ends, so no orphan writes the output later."""
+    """Exit when the parent does, which closes the pipe, so that no orphan writes output later."""
     try:
         lifeline.recv_bytes()
     except (EOFError, OSError):

@@ -18,45 +18,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_output(parser, "a file or folder (default: MODEL_RECIPE beside the model)")
     options.add_target(parser)
     options.add_calibration(parser)
-    parser.add_argument(
-        "--io",
-        metavar="|".join(IO_TYPES),
-        help="the type of inputs and outputs (default: float32 on cpu, else integer)",
-    )
-    parser.add_argument(
-        "--tie",
-        nargs="+",
-        action="append",
-        default=[],
-        metavar="SIGNATURE/NAME",
-        help="inputs and outputs that get the same parameters; repeat it for each group",
-    )
-    parser.add_argument(
-        "--ranges",
-        metavar="METHOD",
-        help=f"how activation ranges are chosen: {', '.join(RANGE_METHODS)}",
-    )
+    add = parser.add_argument
+    what = "the type of inputs and outputs (default: float32 on cpu, else integer)"
+    add("--io", metavar="|".join(IO_TYPES), help=what)
+    what = "inputs and outputs that get the same parameters; repeat it for each group"
+    add("--tie", nargs="+", action="append", default=[], metavar="SIGNATURE/NAME", help=what)
+    what = f"how activation ranges are chosen: {', '.join(RANGE_METHODS)}"
+    add("--ranges", metavar="METHOD", help=what)
     options.add_threads(parser)
 
 
 def run(arguments: argparse.Namespace) -> options.Output:
     quantizer = Quantizer(arguments.model, arguments.target, threads=arguments.threads)
     output = options.output_path(arguments.output, arguments.model, Path(arguments.recipe).stem)
-    check_output(
-        output,
-        arguments.overwrite,
-        [arguments.model, arguments.recipe, *(arguments.calibration or ())],
-    )
-    result = quantizer.quantize(
-        arguments.recipe,
-        calibration=arguments.calibration,
-        samples=arguments.samples,
-        algorithm=arguments.algorithm,
-        ranges=arguments.ranges,
-        io=arguments.io,
-        tie=arguments.tie,
-        exact=arguments.exact,
-    )
+    inputs = [arguments.model, arguments.recipe, *(arguments.calibration or ())]
+    check_output(output, arguments.overwrite, inputs)
+    names = ("calibration", "samples", "algorithm", "ranges", "io", "tie", "exact")
+    result = quantizer.quantize(arguments.recipe, **options.keywords(arguments, *names))
     result.save(output, arguments.overwrite)
     if arguments.json:
         return {"output": str(output), **result.to_json()}

@@ -4,12 +4,7 @@ import argparse
 import json
 
 from tflite_quantizer.cli.options import Output
-from tflite_quantizer.recipe.loading import (
-    DEFAULT_SECTION,
-    load_recipes,
-    recipe_names,
-    recipes_to_json,
-)
+from tflite_quantizer.recipe import loading
 from tflite_quantizer.recipe.rule import ANY_OP, Rule
 from tflite_quantizer.utils import text
 
@@ -20,18 +15,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Output:
     if arguments.name:
-        rules = recipes_to_json(load_recipes(arguments.name))
+        rules = loading.recipes_to_json(loading.load_recipes(arguments.name))
         if arguments.json:
             return {"name": arguments.name, "rules": rules}
         return json.dumps(rules, indent=2)
-    described = {name: _describe_all(name) for name in recipe_names()}
+    described = {name: _describe_all(name) for name in loading.recipe_names()}
     return {"recipes": described} if arguments.json else "\n".join(text.table(described.items()))
 
 
 def _describe_all(name: str) -> str:
     return ". ".join(
-        f"{section}: " * (section != DEFAULT_SECTION) + "; ".join(map(_describe, rules))
-        for section, rules in load_recipes(name).items()
+        f"{section}: " * (section != loading.DEFAULT_SECTION) + "; ".join(map(_describe, rules))
+        for section, rules in loading.load_recipes(name).items()
     )
 
 

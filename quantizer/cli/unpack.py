@@ -14,11 +14,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> options.Output:
-    report = unpack(
-        arguments.packed,
-        arguments.output,
-        base=arguments.base,
-        overwrite=arguments.overwrite,
-        threads=arguments.threads,
-    )
-    return describe(arguments, report)
+    settings = options.keywords(arguments, "base", "overwrite", "threads")
+    return describe(arguments, unpack(arguments.packed, arguments.output, **settings))

@@ -28,6 +28,7 @@ from tflite_quantizer.utils.system.threads import thread_limit
 if TYPE_CHECKING:
     from tflite_quantizer.comparison.charts import Point
 
+# Default sample counts: more give steadier figures and take longer. Round figures.
 RANDOM_SAMPLES = 4
 LAYER_SAMPLES = 8
 
@@ -97,9 +98,7 @@ def compare(
     section = max(found or given.sections, key=lambda section: section.source.size)
     before, after = section.source, _same_section(section, open_input(quantized_model))
     if data is None:
-        calls = random_calls(
-            before.model, after.model, RANDOM_SAMPLES if samples is None else samples
-        )
+        calls = random_calls(before.model, after.model, samples or RANDOM_SAMPLES)
     elif not (calls := list(found[section].calls)):
         raise DataError("a comparison needs samples, and saved statistics hold none")
     with thread_limit(threads):
@@ -124,7 +123,7 @@ def compare_on(
     metric: Metric | None = None,
     logits: bool | None = None,
 ) -> Comparison:
-    for entry in {call.entry for call in calls}:  # Ahead of the long part.
+    for entry in {call.entry for call in calls}:  # Fail on unequal interfaces before the slow work.
         counterpart(entry, before.model, after.model)
     runs = TimedRun(before), TimedRun(after)
     (scored,) = Evaluator(before.model, calls, runs[0], metric, logits).scores(after.model, runs[1])
@@ -135,7 +134,7 @@ def compare_on(
 
 
 def _side(source: Source, speed: Speed) -> Side:
-    tensors = (tensor for graph in source.model.subgraphs for tensor in graph.tensors)
+    tensors = source.model.tensors()
     stored = {id(t.data): (t.type.lower(), t.data.nbytes) for t in tensors if t.data is not None}
     by_type: Counter[str] = Counter()
     for kind, nbytes in stored.values():

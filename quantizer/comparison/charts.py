@@ -13,6 +13,7 @@ from tflite_quantizer.comparison.layers import Distribution, Layer
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.decibels import MAX_DB
 
+# Margins and widths in pixels, and bar counts. They affect only the look.
 LEFT, RIGHT, TOP, BOTTOM = 62, 18, 18, 24
 WIDE, HALF = 1080, 520
 MAX_BARS = 120
@@ -30,7 +31,7 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Mark:
-    """A dot, or with a size a bar. `style` is its CSS class."""
+    """A dot, or a bar if it has a width and a height. `style` is its CSS class."""
 
     x: float
     y: float
@@ -98,7 +99,7 @@ def _title(layer: Layer) -> str:
 
 
 def depth(layers: Sequence[Layer], worst: Sequence[Layer]) -> Chart | None:
-    """`layers` are in the order in which they run."""
+    """Each layer's own and accumulated SQNR. `layers` are in the order in which they run."""
     pairs = [(layer.own_sqnr_db, layer.accumulated_sqnr_db) for layer in layers]
     finite = [value for pair in pairs for value in pair if abs(value) < MAX_DB]
     if not finite:
@@ -123,7 +124,7 @@ def depth(layers: Sequence[Layer], worst: Sequence[Layer]) -> Chart | None:
 
 
 def sizes(layers: Sequence[Layer]) -> Chart | None:
-    """In a deep model, neighbours share a bar."""
+    """Each layer's bytes before and after. In a deep model, neighbours share a bar."""
     layers = [layer for layer in layers if layer.float_bytes or layer.bytes]
     if not layers:
         return None

@@ -17,10 +17,11 @@ from tflite_quantizer.utils.graph.index import GraphIndex
 from tflite_quantizer.utils.graph.ir import Model, Op, Subgraph, Tensor
 from tflite_quantizer.utils.modelfile.schema import type_bits
 
+# Round figures, not tuned. Lower thresholds name these two causes more often.
 OUTLIER = 8.0  # A channel this many times a typical one takes three bits from the others.
 MAX_SLACK = 4.0  # A range this many times what the values span wastes two bits.
-SHORT_SCOPE = 48
-MAX_READERS = 8
+SHORT_SCOPE = 48  # A suggested regex keeps at least this much of a scope, to stay readable.
+MAX_READERS = 8  # A suggested rule stops taking in downstream ops at about this many.
 
 # The remedies, before they get a regex.
 FLOAT, FLOAT16, A16 = Rule.no_quantize(), Rule.float16(), Rule.static(activation_bits=16)
@@ -81,10 +82,8 @@ class Diagnoser:
         found = _of_weights(segment, weights, outliers) if weights else None
         if found is None:
             is_wide = "INT16" in {tensor.type for op in segment.twin_ops for tensor in op.outputs}
-            rule = _wider(segment.ops, is_wide)
-            found = Diagnosis(
-                "arithmetic", "Its operands are rounded or clipped to integers.", rule
-            )
+            explanation = "Its operands are rounded or clipped to integers."
+            found = Diagnosis("arithmetic", explanation, _wider(segment.ops, is_wide))
         return self._for(found, segment.ops)
 
     def _for(self, found: Diagnosis, ops: Iterable[Op]) -> Diagnosis:
@@ -115,10 +114,8 @@ class Diagnoser:
             why = "it is shared with a much larger tensor" if is_shared else "calibration saw more"
             explanation = f"The range is {slack:,.0f} times what the values span: {why}."
         elif ratio > OUTLIER and not segment.is_rescaled and not own.plain:
-            cause = "outlier channel"
-            explanation = (
-                f"Channel {channel} is {ratio:,.0f} times a typical one, and sets the range."
-            )
+            cause, times = "outlier channel", f"{ratio:,.0f} times a typical one"
+            explanation = f"Channel {channel} is {times}, and sets the range."
         else:
             cause = "activation rounding"
             size = math.sqrt(float(own.signal.sum()) / max(own.count, 1)) / max(step, 1e-30)
@@ -126,7 +123,7 @@ class Diagnoser:
         return self._for(Diagnosis(cause, explanation, rule), ops)
 
     def _readers(self, tensor: Tensor) -> list[Op]:
-        """Through the ops that pass their input's range on."""
+        """The ops that read a tensor, directly or through ops that keep their input's scale."""
         found = list(self._users[tensor])
         for op in found:
             if row_of(op).scale == "same" and len(found) < MAX_READERS:

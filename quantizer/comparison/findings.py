@@ -20,19 +20,20 @@ class Side:
 
     path: Path | None
     bytes: int
-    bytes_by_type: dict[str, int]  # What is no constant is under STRUCTURE.
+    bytes_by_type: dict[str, int]  # Bytes outside constants are under STRUCTURE.
     mac_shares: dict[str, float]
     speed: Speed
 
     def to_json(self) -> dict[str, Any]:
         ops = self.speed.builtin_ops
         listed = [{"position": op.position, "op": op.label, "scope": scope(op)} for op in ops or ()]
-        sizes = {"bytes": self.bytes, "bytes_by_type": self.bytes_by_type}
-        speed = {
+        return {
+            "bytes": self.bytes,
+            "bytes_by_type": self.bytes_by_type,
+            "mac_shares": self.mac_shares,
             "milliseconds": self.speed.milliseconds,
             "builtin_ops": None if ops is None else listed,
         }
-        return {**sizes, "mac_shares": self.mac_shares, **speed}
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,7 +50,7 @@ class Findings:
 
     @property
     def sqnr_db(self) -> float:
-        """Of the worst output."""
+        """The SQNR of the worst output."""
         return self.score.sqnr_db
 
     def to_json(self) -> dict[str, Any]:

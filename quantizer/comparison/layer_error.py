@@ -18,13 +18,14 @@ from tflite_quantizer.utils.decibels import decibels
 from tflite_quantizer.utils.graph.codes import Array, real_range
 from tflite_quantizer.utils.system.scratch import scratch
 
-CAP = 10.0
-HISTOGRAM_VALUES = 1 << 13  # From each sample.
-_TILE = 1 << 16
+# Round figures, not tuned.
+CAP = 10.0  # Higher comes closer to plain SQNR, and lower weighs all rows and channels alike.
+HISTOGRAM_VALUES = 1 << 13  # Values binned from each sample: detail against speed.
+_TILE = 1 << 16  # Values processed at a time, to stay in cache.
 
 
 def typical(energies: Array) -> float:
-    """The upper quartile, of those that are not dead."""
+    """The upper quartile of the non-zero energies."""
     alive = energies[energies > 0]
     at = (alive.size - 1) * 3 // 4
     return float(np.partition(alive, at)[at]) if alive.size else 0.0
@@ -36,7 +37,7 @@ def _weights(energies: Array) -> Array:
 
 
 class Tally:
-    """`plain` turns the caps off, for tensors in which the largest values are the point."""
+    """Sums of signal and error. `plain` turns the caps off, where the largest values matter."""
 
     def __init__(self, plain: bool) -> None:
         self.plain = plain
@@ -69,9 +70,8 @@ class Tally:
             signal += np.einsum("ij,ij->j", a, a)
             error += np.einsum("ij,ij->j", difference, difference)
         if self.count and signal.shape != self.signal.shape:  # The last axis varies in length.
-            signal, error, self.signal, self.error = (
-                sums.sum(keepdims=True) for sums in (signal, error, self.signal, self.error)
-            )
+            signal, error = signal.sum(keepdims=True), error.sum(keepdims=True)
+            self.signal, self.error = self.signal.sum(keepdims=True), self.error.sum(keepdims=True)
         self.signal, self.error = self.signal + signal, self.error + error
         self.count += want.size
 
@@ -84,9 +84,8 @@ class Tally:
     def outlier(self) -> tuple[int, float]:
         """The largest channel, and how many times a typical one it is."""
         usual = typical(self.signal)
-        return int(self.signal.argmax()), math.sqrt(
-            float(self.signal.max()) / usual if usual else 1
-        )
+        ratio = math.sqrt(float(self.signal.max()) / usual) if usual else 1.0
+        return int(self.signal.argmax()), ratio
 
 
 class Coverage:
@@ -129,7 +128,7 @@ class Measured:
         self.input_coverage = Coverage(segment.input[1] if segment.input else None)
 
     def own_db(self) -> float:
-        """Where earlier errors have shrunk the signal, this layer is not to blame for that."""
+        """The layer's own SQNR. If earlier errors shrank the signal, the float model's is used."""
         signal, true = self.own.signal, self.accumulated.signal
         return self.own.sqnr_db(np.maximum(signal, true) if signal.shape == true.shape else None)
 

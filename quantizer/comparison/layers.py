@@ -47,7 +47,7 @@ class Layer:
     op: str
     scope: str
     tensor: str
-    positions: tuple[int, ...]  # Of all of its ops.
+    positions: tuple[int, ...]  # The positions of all of its ops.
     form: str
     own_sqnr_db: float
     accumulated_sqnr_db: float
@@ -125,6 +125,9 @@ class _Store:
         return sum(data.nbytes for data in new if data is not None)
 
 
+_Stores = tuple[_Store, _Store]  # The float model's, and the quantized model's.
+
+
 def _with_scales(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     for tensor in tensors:
         yield tensor
@@ -140,7 +143,7 @@ def _calls_quantized(op: Op, model: Model) -> bool:
     return any(any(map(_is_reduced, model.subgraphs[index].tensors)) for index in op.callees)
 
 
-def _is_changed(segment: Segment, stores: tuple[_Store, _Store]) -> bool:
+def _is_changed(segment: Segment, stores: _Stores) -> bool:
     """Whether a layer can have an error of its own. Replaying the others would waste time."""
     tensors = [t for op in segment.twin_ops for t in (*op.operands, *op.outputs)]
     if any(map(_is_reduced, tensors)) or any(op.callees for op in segment.twin_ops):
@@ -173,11 +176,7 @@ def _form(segment: Segment, weights: Tensor | None) -> str:
 
 
 def _layer(
-    index: int,
-    measured: Measured,
-    weights: Tensor | None,
-    diagnosis: Diagnosis,
-    stores: tuple[_Store, _Store],
+    index: int, measured: Measured, weights: Tensor | None, diagnosis: Diagnosis, stores: _Stores
 ) -> Layer:
     segment, coverage, positions = measured.segment, measured.coverage, stores[0].positions
     own, accumulated = measured.own_db(), measured.accumulated.sqnr_db()

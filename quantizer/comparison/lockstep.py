@@ -11,16 +11,8 @@ from tflite_quantizer.comparison import rescaling
 from tflite_quantizer.comparison.layer_error import Measured
 from tflite_quantizer.comparison.matching import Segment, computed
 from tflite_quantizer.data.samples import Call
-from tflite_quantizer.execution.sweep import (
-    STATE_TYPES,
-    Sweep,
-    Values,
-    constant_ops,
-    cut,
-    run_stage,
-    standalone,
-    with_setup,
-)
+from tflite_quantizer.execution import sweep as sweeps
+from tflite_quantizer.execution.sweep import Sweep, Values
 from tflite_quantizer.utils.graph.codes import Array, from_real, to_real
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 from tflite_quantizer.utils.system.progress import Progress
@@ -51,13 +43,9 @@ class _Replay:
     """The float ops of the changed layers, each reading the quantized model's tensors."""
 
     def __init__(
-        self,
-        sweep: Sweep,
-        calls: Sequence[Call],
-        segments: Sequence[Segment],
-        changed: Container[Segment],
+        self, sweep: Sweep, calls: Sequence[Call], segments: list[Segment], changed: set[Segment]
     ) -> None:
-        self._sweep, self._layout = sweep, constant_ops(sweep.graph)
+        self._sweep, self._layout = sweep, sweeps.constant_ops(sweep.graph)
         self._fed = {segment.tensor: replace(segment.tensor) for segment in segments}
         self._wanted = {segment.tensor for segment in segments if segment in changed}
         needed, self._ops = set(self._wanted), dict[Op, Op]()
@@ -77,11 +65,11 @@ class _Replay:
         self._later = {tensor for op in self._ops.values() for tensor in op.operands}
         kept = [t for op in ops for t in op.outputs if t in self._wanted or t in self._later]
         model, graph = self._sweep.model, self._sweep.graph
-        if any(tensor.type in STATE_TYPES for op in ops for tensor in op.operands):
-            ops = [*with_setup(model, self._sweep.index).ops[: -len(graph.ops)], *ops]
+        if any(tensor.type in sweeps.STATE_TYPES for op in ops for tensor in op.operands):
+            ops = [*sweeps.with_setup(model, self._sweep.index).ops[: -len(graph.ops)], *ops]
         given = {*self._fed.values(), *self._shelf[0]}
-        self._stage = cut(graph, ops, self._layout, kept, given)
-        self._runner = standalone(model, self._stage) if kept else None
+        self._stage = sweeps.cut(graph, ops, self._layout, kept, given)
+        self._runner = sweeps.standalone(model, self._stage) if kept else None
         self._spool = Spool()
 
     def _feeds(self, actual: Values) -> Values:
@@ -94,7 +82,7 @@ class _Replay:
         values = self._feeds(actual)
         values |= {t: shelf[t].load() for t in self._stage.inputs if t not in values}
         inputs = {t: values[t] for t in self._sweep.graph.inputs if t in values}
-        return inputs | run_stage(self._runner, self._stage, values, number)
+        return inputs | sweeps.run_stage(self._runner, self._stage, values, number)
 
     def shelve(self, number: int, actual: Values, own: Values) -> None:
         new = own | self._feeds(actual)
@@ -104,15 +92,11 @@ class _Replay:
 
 
 def measure(
-    sweep: Sweep,
-    other: Sweep,
-    calls: Sequence[Call],
-    segments: Sequence[Segment],
-    changed: Container[Segment],
+    sweep: Sweep, twin: Sweep, calls: Sequence[Call], segments: list[Segment], changed: set[Segment]
 ) -> Iterator[Measured]:
     """`sweep` is the float model's, on `calls`. Layers come in the order in which they run."""
     by_tensor = {segment.tensor: segment for segment in segments}
-    follower = _Follower(other, {segment.twin for segment in segments})
+    follower = _Follower(twin, {segment.twin for segment in segments})
     replay = _Replay(sweep, calls, segments, changed)
     # A rescaled tensor cannot feed a float op until all samples have shown its gains.
     stops = {segment.tensor for segment in segments if segment.is_rescaled}
@@ -160,7 +144,7 @@ def _like(values: Array, example: Array) -> Array:
 def _fitted(
     runs: Iterable[Run], tensors: Iterable[Tensor]
 ) -> tuple[Iterator[Run], dict[Tensor, rescaling.Rescaling]]:
-    """The fit is to the replayed values, which earlier layers' errors do not blur."""
+    """Fit each tensor's gains to the replayed values, which are free of earlier layers' errors."""
     spool = Spool()
     parked = [[{t: spool.park(v) for t, v in values.items()} for values in run] for run in runs]
     gains = {

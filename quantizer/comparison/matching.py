@@ -1,7 +1,6 @@
 """Finds the tensors that two subgraphs have in common, and the layers that lie between them."""
 
-from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
 from tflite_quantizer.algorithms.activations.ranges import Range
@@ -13,6 +12,7 @@ from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.utils.graph.codes import real_range
 from tflite_quantizer.utils.graph.index import GraphIndex
 from tflite_quantizer.utils.graph.ir import Op, Subgraph, Tensor
+from tflite_quantizer.utils.grouping import group_by
 
 CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 
@@ -49,30 +49,27 @@ class Segment:
         return alike[-1] if alike else main_op(self.twin_ops)
 
 
-def main_op(ops: Iterable[Op]) -> Op:
+def main_op(ops: tuple[Op, ...]) -> Op:
     """The op that a layer is named after: the one that does the most, or else the last."""
     return max(
-        reversed(list(ops)),
-        key=lambda op: (macs(op), bool(row_of(op).weights), op.kind not in CONVERSIONS),
+        ops[::-1], key=lambda o: (macs(o), bool(row_of(o).weights), o.kind not in CONVERSIONS)
     )
 
 
 def computed(graph: Subgraph) -> dict[Tensor, Op]:
     """The tensors that depend on more than constants, in the order in which they are made."""
-    layout = constant_ops(graph)
-    return {
-        tensor: op for tensor, op in GraphIndex(graph).producers.items() if tensor not in layout
-    }
+    layout, producers = constant_ops(graph), GraphIndex(graph).producers
+    return {tensor: op for tensor, op in producers.items() if tensor not in layout}
 
 
 def find_segments(
     graph: Subgraph, other: Subgraph, ports: Mapping[Tensor, Tensor], bounds: Bounds
 ) -> list[Segment]:
-    """In the order of `graph`. `ports` pairs the inputs and outputs, whatever their names."""
+    """The layers, in the order of `graph`. `ports` pairs the two graphs' inputs and outputs."""
     ours, theirs = computed(graph), computed(other)
     real, other_real = ([t for t in made if _is_real(t)] for made in (ours, theirs))
     if any(tensor.type in STATE_TYPES for tensor in graph.tensors):
-        # It runs in one piece, so there is no pause in which to fit gains.
+        # A stateful graph runs in one piece, so gains cannot be fitted between its stages.
         other_real = [tensor for tensor in other_real if not tensor.name.endswith(RESCALED)]
     twins = _by_name(real, other_real)
     if len(twins) < len(real) / 2:
@@ -92,7 +89,7 @@ def find_segments(
 
 
 def input_range(tensor: Tensor, users: Mapping[Tensor, list[Op]]) -> Range | None:
-    """What an input can hold, as it is or once it has been converted."""
+    """The range of a quantized input, or of the QUANTIZE op that reads a float one."""
     coded = (op.outputs[0] for op in users[tensor] if op.kind == "QUANTIZE")
     return next(filter(None, map(real_range, (tensor, *coded))), None)
 
@@ -103,16 +100,9 @@ def _is_real(tensor: Tensor) -> bool:
 
 def _by_name(ours: list[Tensor], theirs: list[Tensor]) -> dict[Tensor, Tensor]:
     """Repeated and missing names pair up in order, if both sides have equally many."""
-
-    def groups(tensors: list[Tensor]) -> dict[tuple[str, int], list[Tensor]]:
-        found = defaultdict(list)
-        for tensor in tensors:
-            found[tensor.name, tensor.size].append(tensor)
-        return found
-
     twins: dict[Tensor, Tensor] = {}
-    others = groups(theirs)
-    for (name, size), group in groups(ours).items():
+    own, others = (group_by(side, lambda t: (t.name, t.size)) for side in (ours, theirs))
+    for (name, size), group in own.items():
         candidates = others.get((name, size)) or others.get((name + RESCALED, size), [])
         if len(candidates) == len(group):
             twins |= zip(group, candidates, strict=True)
@@ -120,7 +110,7 @@ def _by_name(ours: list[Tensor], theirs: list[Tensor]) -> dict[Tensor, Tensor]:
 
 
 def _by_order(ours: Mapping[Tensor, Op], theirs: Mapping[Tensor, Op]) -> dict[Tensor, Tensor]:
-    """For a tool that renames everything but keeps the ops as they are."""
+    """Pair tensors by position, for tools that rename everything but keep the ops."""
     a, b = (
         {t: (op.kind, t.size) for t, op in made.items() if op.kind not in CONVERSIONS}
         for made in (ours, theirs)

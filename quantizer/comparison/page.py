@@ -12,15 +12,12 @@ from tflite_quantizer.comparison import charts, wording
 from tflite_quantizer.comparison.findings import Findings
 from tflite_quantizer.utils import text
 
-WORST = 4
-
-_FOLDER = Path(__file__).parent
+WORST = 4  # How many of the worst layers the page singles out.
 
 
 def render(comparison: Findings, points: Sequence[charts.Point], figure: str) -> str:
-    template, style, script = (
-        (_FOLDER / f"page.{suffix}").read_text(encoding="utf-8") for suffix in ("html", "css", "js")
-    )
+    files = (Path(__file__).with_suffix(suffix) for suffix in (".html", ".css", ".js"))
+    template, style, script = (file.read_text(encoding="utf-8") for file in files)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

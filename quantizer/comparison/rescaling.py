@@ -8,7 +8,9 @@ import numpy as np
 from tflite_quantizer.algorithms.activations.gains import STEPS_PER_OCTAVE
 from tflite_quantizer.utils.graph.codes import Array
 
-MIN_OFFSET = 10.0  # In energy, relative to the noise.
+# An offset counts as a rewrite's only if its energy is this many times the noise. Lower would hide
+# real errors, and higher would miss small offsets. A round figure.
+MIN_OFFSET = 10.0
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Rescaling:
 
 
 def fit(pairs: Iterable[tuple[Array, Array]]) -> Rescaling:
-    """By least squares, from each sample's values and what the model stored for them."""
+    """A least-squares fit to pairs of float values and what the model stored for them."""
     sums: Array = np.zeros((6, 1))
     with np.errstate(all="ignore"):
         for values, stored in pairs:

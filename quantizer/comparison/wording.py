@@ -93,7 +93,7 @@ def output_table(comparison: Findings) -> list[list[str]]:
     outputs = sorted(comparison.score.outputs, key=lambda output: output.sqnr_db)
     columns = [["output", *(text.shorten(output.name, 40) for output in outputs)]]
     for key, (title, show) in _COLUMNS.items():
-        # The largest of an embedding's values is no class.
+        # Top-1 agreement means nothing for outputs that are not class scores.
         values = [None if key == "agreement" and o.kl is None else getattr(o, key) for o in outputs]
         if any(value is not None for value in values):
             columns.append([title, *("" if value is None else show(value) for value in values)])
@@ -108,28 +108,19 @@ def summary(comparison: Findings, top: int) -> str:
     outputs = output_table(comparison)
     lines += ["", *text.table(outputs, range(1, len(outputs[0]))), ""]
     times = (milliseconds(side.speed.milliseconds) for side in (before, after))
-    lines += text.table(
-        [
-            ("size", f"{text.size(before.bytes)} -> {text.size(after.bytes)}"),
-            ("latency", " -> ".join(times)),
-            ("integer MACs", integer_macs(after)),
-            ("off XNNPACK", f"{builtin_ops(after)} (float model: {builtin_ops(before)})"),
-        ]
-    )
+    figures = {
+        "size": f"{text.size(before.bytes)} -> {text.size(after.bytes)}",
+        "latency": " -> ".join(times),
+        "integer MACs": integer_macs(after),
+        "off XNNPACK": f"{builtin_ops(after)} (float model: {builtin_ops(before)})",
+    }
+    lines += text.table(figures.items())
     if layers := worst(comparison, top):
         rows = [("#", "op", "own", "accumulated", "form", "cause", "scope")]
-        rows += [
-            (
-                place(layer),
-                text.shorten(layer.op, 32),
-                decibels(layer.own_sqnr_db),
-                decibels(layer.accumulated_sqnr_db),
-                layer.form,
-                layer.cause,
-                text.shorten(layer.scope, 48),
-            )
-            for layer in layers
-        ]
+        for layer in layers:
+            op, scope = text.shorten(layer.op, 32), text.shorten(layer.scope, 48)
+            own, accumulated = decibels(layer.own_sqnr_db), decibels(layer.accumulated_sqnr_db)
+            rows.append((place(layer), op, own, accumulated, layer.form, layer.cause, scope))
         lines += ["", "The layers that add the most error:", *text.table(rows, (0, 2, 3))]
         lines += filter(None, [breakdown(comparison)])
         lines += ["", "To mend a layer, append its rule to the recipe."]

@@ -34,7 +34,7 @@ class StoredArray:
     label: str
     file: IO[bytes]
     start: int
-    stored_bytes: int  # Perhaps compressed.
+    stored_bytes: int  # Its size in the file, which may be compressed.
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype[Any]
@@ -88,7 +88,7 @@ def _blaming(label: str) -> Iterator[None]:
 
 def _header(file: IO[bytes], label: str, size: int, stored_bytes: int) -> StoredArray:
     with _blaming(label), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # About old spellings.
+        warnings.simplefilter("ignore")  # NumPy warns about old header formats.
         head = io.BytesIO(file.read(_PREFIX_BYTES + limits.MAX_ARRAY_HEADER_BYTES))
         is_first_version = np.lib.format.read_magic(head) == (1, 0)
         formats = np.lib.format
@@ -125,15 +125,11 @@ def open_arrays(path: Path) -> Iterator[StoredArray | dict[str, StoredArray]]:
             arrays: StoredArray | dict[str, StoredArray]
             if file.peek(2)[:2] == b"PK":
                 archive = stack.enter_context(zipfile.ZipFile(file))
-                arrays = {
-                    member.filename[:-4]: _header(
-                        stack.enter_context(archive.open(member)),
-                        f"{path}:{member.filename}",
-                        member.file_size,
-                        member.compress_size,
-                    )
-                    for member in _members(archive, path)
-                }
+                arrays = {}
+                for member in _members(archive, path):
+                    inner, name = stack.enter_context(archive.open(member)), member.filename
+                    sizes = member.file_size, member.compress_size
+                    arrays[name[:-4]] = _header(inner, f"{path}:{name}", *sizes)
             else:
                 size = path.stat().st_size
                 arrays = _header(file, str(path), size, size)

@@ -39,9 +39,8 @@ def by_position(entry: Signature, inputs: Sequence[Tensor], given: Sequence[T]) 
 
 
 def _fits(shape: Shape, wanted: Shape) -> bool:
-    return len(shape) == len(wanted) and all(
-        w in (n, -1) for n, w in zip(shape, wanted, strict=True)
-    )
+    pairs = zip(shape, wanted, strict=True)
+    return len(shape) == len(wanted) and all(w in (n, -1) for n, w in pairs)
 
 
 def sample_shape(shape: Shape, name: str, tensor: Tensor, stacked: bool) -> Shape:

@@ -1,4 +1,4 @@
-"""Recorded calls and their file. An input that is nearly that of an earlier call takes little."""
+"""Recorded calls and their file. An input much like an earlier one is stored as a patch."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""Data as people have it, read once, checked, and parked on disk as calls of the model."""
+"""Reads user data in any supported form once, checks it, and keeps it on disk as calls."""
 
 import itertools
 import math
@@ -13,6 +13,7 @@ import numpy as np
 
 from tflite_quantizer.data import binding, recording
 from tflite_quantizer.data.array_files import StoredArray, array_files, open_arrays
+from tflite_quantizer.data.binding import Shape
 from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import DataError, expect_count, unknown
 from tflite_quantizer.utils.graph.codes import Array
@@ -24,6 +25,7 @@ LABELS = "labels"
 
 DataLike = StrPath | Array | Mapping[str, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
 Given = Array | StoredArray
+Feeds = Mapping[str, Any] | Sequence[Any]  # A value for each input, by name or by position.
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,13 +148,7 @@ class _Reader:
             labels = None if LABELS in inputs else arrays.pop(LABELS, None)
             self._add(arrays, labels, entries, stacked)
 
-    def _add(
-        self,
-        given: Mapping[str, Any] | Sequence[Any],
-        labels: Any,
-        entries: Sequence[Signature],
-        stacked: bool,
-    ) -> None:
+    def _add(self, given: Feeds, labels: Any, entries: Sequence[Signature], stacked: bool) -> None:
         """Give the arrays to every signature that they fit."""
         errors = []
         for entry in entries:
@@ -170,8 +166,8 @@ class _Reader:
         return f"sample {self.counts[entry.key]}{signature}"
 
     def _fit(
-        self, given: Mapping[str, Any] | Sequence[Any], entry: Signature, stacked: bool
-    ) -> tuple[list[Given], list[binding.Shape]]:
+        self, given: Feeds, entry: Signature, stacked: bool
+    ) -> tuple[list[Given], list[Shape]]:
         if isinstance(given, Mapping):
             ordered = binding.by_name(entry, given)
         else:
@@ -184,15 +180,13 @@ class _Reader:
             binding.sample_shape(array.shape, name, tensor, stacked)
             for array, (name, tensor) in zip(arrays, entry.inputs, strict=True)
         ]
-        counts = {
-            n: _count(a, s) for (n, _), a, s in zip(entry.inputs, arrays, shapes, strict=True)
-        }
+        counts = dict(zip((n for n, _ in entry.inputs), map(_count, arrays, shapes), strict=True))
         if len(set(counts.values())) > 1:
             raise DataError(f"the inputs have different numbers of samples: {counts}")
         return arrays, shapes
 
     def _park(
-        self, entry: Signature, arrays: list[Given], shapes: list[binding.Shape], labels: Any
+        self, entry: Signature, arrays: list[Given], shapes: list[Shape], labels: Any
     ) -> None:
         count = _count(arrays[0], shapes[0]) if arrays else 1
         room = int(min(count, self.limit - self.counts[entry.key]))
@@ -219,11 +213,11 @@ class _Reader:
             self.counts[entry.key] += 1
 
 
-def _count(array: Given, shape: binding.Shape) -> int:
+def _count(array: Given, shape: Shape) -> int:
     return math.prod(array.shape) // max(math.prod(shape), 1)
 
 
-def _pieces(array: Given, shape: binding.Shape) -> Iterator[Array]:
+def _pieces(array: Given, shape: Shape) -> Iterator[Array]:
     if isinstance(array, StoredArray):
         return array.pieces(shape)
     return map(np.asarray, array.reshape(-1, *shape))

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tflite_quantizer.packs.format import Bytes, damaged
+from tflite_quantizer.packs.format import damaged
+from tflite_quantizer.utils.system.files import Bytes
 
 STRATEGIES = (zlib.Z_HUFFMAN_ONLY, zlib.Z_RLE, zlib.Z_DEFAULT_STRATEGY)  # The fastest first.
-SAMPLE_BYTES = 1 << 13
+# These two trade packing time against size. Round figures.
+SAMPLE_BYTES = 1 << 13  # Each strategy is tried on this much of a plane.
 WORTH_SLOWER = 0.97  # A slower strategy has to shrink the sample to this share.
 _RAW = -15
 _LAST_BLOCK = b"\x03\x00"

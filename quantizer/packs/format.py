@@ -3,16 +3,12 @@
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tflite_quantizer.utils.errors import QuantizerError
 from tflite_quantizer.utils.limits import MAX_MODEL_BYTES, MAX_PACK_RECORDS
-from tflite_quantizer.utils.system.files import release
-
-Bytes = NDArray[np.uint8]
+from tflite_quantizer.utils.system.files import Bytes, release, sha256
 
 MAGIC = b"TFLQPACK"
 VERSION = 1
@@ -25,7 +21,7 @@ COPY, EXACT, CODES = range(3)
 # The layouts of each kind: for EXACT the number of byte planes, for CODES the bits split off.
 LAYOUTS = {COPY: (0,), EXACT: (1, 2, 4), CODES: (0, 4, 8)}
 
-TILE_BYTES = 1 << 20
+TILE_BYTES = 1 << 20  # Part of the format: it bounds the memory that decoding a record needs.
 MAX_PAYLOAD_BYTES = 2 * TILE_BYTES
 MIN_STEP, MAX_STEP = 2.0**-100, 2.0**100  # Products with a code are normal and finite.
 
@@ -78,20 +74,6 @@ def damaged(cause: str) -> PackError:
     return PackError(f"the pack is damaged ({cause}); download it again")
 
 
-def new_hash() -> Any:
-    import hashlib  # Loads OpenSSL, which no other command needs.
-
-    return hashlib.sha256()
-
-
-def hash_of(data: Bytes) -> bytes:
-    digest = new_hash()
-    for at in range(0, len(data), TILE_BYTES):
-        digest.update(tile := data[at : at + TILE_BYTES])
-        release(tile)
-    return bytes(digest.digest())
-
-
 def check_limits(size: int, records: int = 0) -> None:
     if size > MAX_MODEL_BYTES or records > MAX_PACK_RECORDS:
         raise PackError(
@@ -111,7 +93,7 @@ def read_pack(data: Bytes) -> Pack:
             f"the pack is damaged, or has version {version} while this release reads version "
             f"{VERSION}; download it again, or upgrade tflite-quantizer"
         )
-    if hash_of(data[:-HASH_BYTES]) != data[-HASH_BYTES:].tobytes():
+    if sha256(data[:-HASH_BYTES]) != data[-HASH_BYTES:].tobytes():
         raise damaged("its checksum does not match")
     check_limits(max(size, base_size))
     body, model_hash = data[HEADER.size : -2 * HASH_BYTES], data[-2 * HASH_BYTES : -HASH_BYTES]

@@ -5,17 +5,20 @@ from collections.abc import Sequence
 from functools import partial
 
 from tflite_quantizer.algorithms.adaquant import MAX_BITS, Spread, formula_bits, measure_spread
-from tflite_quantizer.packs.format import MAX_STEP, MIN_STEP, Bytes, round_step
+from tflite_quantizer.packs.format import MAX_STEP, MIN_STEP, round_step
 from tflite_quantizer.packs.spans import ByteRange
 from tflite_quantizer.packs.tiles import Grid
+from tflite_quantizer.utils.system.files import Bytes
 from tflite_quantizer.utils.system.threads import Task, run_tasks
 
-# A weight of the model's typical size clears the floor by this much. Layers matter about alike
-# whatever their size, so bytes buy the most where noise is in proportion to size.
+# A weight of the model's typical size clears the noise floor by this much, and smaller ones by
+# more, since their precision is cheap. 6 dB cost one bit a value, and most models come to about
+# 7 bits (docs/pack.md). How the exact figure was chosen is not recorded.
 MARGIN_DB = 8.8
-# Margins shift when layers come and go, which must not make unchanged weights travel again.
+# An update keeps the base's values if they are within this many half steps. Margins shift when
+# layers come and go, and unchanged weights should not be sent again. Both are round figures.
 MARGIN_SLACK = 1.5
-ROUNDING_SLACK = 1 + 1 / 32  # For float32's own rounding, when the base was made and now.
+ROUNDING_SLACK = 1 + 1 / 32  # Allows for float32 rounding, in the base and in this pack.
 
 
 def choose_grids(
@@ -51,6 +54,6 @@ def _grid(spread: Spread, weight: float, noise_floor: float, margin: float) -> G
         return None
     widest = min(spread.span / (2**bits - 1), spread.floor_step(noise_floor))
     step = min(widest, spread.floor_step(noise_floor + margin))
-    if not MIN_STEP <= step <= MAX_STEP:  # A constant tensor, for one.
+    if not MIN_STEP <= step <= MAX_STEP:  # For example, all values are equal.
         return None
     return Grid(round_step(step), min(step * MARGIN_SLACK, widest * ROUNDING_SLACK) / 2)

@@ -1,18 +1,18 @@
 """Finds the part of the base that each part of a model resembles, wherever it has moved to."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tflite_quantizer.packs.format import Bytes
 from tflite_quantizer.packs.spans import MIN_SPAN_BYTES, ByteRange
-from tflite_quantizer.utils.system.files import release
+from tflite_quantizer.utils.grouping import group_by
+from tflite_quantizer.utils.system.files import Bytes, release
 
-WINDOWS = 4
-# Among thousands of constants of one size, only this many to either side are compared, and the
-# one of the same name.
+# Both trade packing time against the chance of finding the best match. Round figures.
+WINDOWS = 4  # Constants are compared at this many places.
+# Among constants of one size, only this many to either side are compared, and the one of the same
+# name.
 NEIGHBOURS = 256
 
 
@@ -20,8 +20,8 @@ def match_spans(
     data: Bytes, spans: Sequence[ByteRange], base: Bytes, old_spans: Sequence[ByteRange]
 ) -> dict[ByteRange, int]:
     """How far to shift each span to reach the most similar constant of its size in the base."""
-    shifts, old_groups = {}, _by_size(old_spans)
-    for size, group in _by_size(spans).items():
+    shifts, old_groups = {}, group_by(old_spans, lambda span: span.size)
+    for size, group in group_by(spans, lambda span: span.size).items():
         if not (olds := old_groups.get(size)):
             continue
         samples = np.stack([_sample(old.of(base)) for old in olds])
@@ -52,13 +52,6 @@ def cover(
         if span.size:
             yield span, [] if shift is None else [shift]
         at, before = span.end, before if shift is None else shift
-
-
-def _by_size(spans: Sequence[ByteRange]) -> dict[int, list[ByteRange]]:
-    groups = defaultdict(list)
-    for span in spans:
-        groups[span.size].append(span)
-    return groups
 
 
 def _sample(data: Bytes) -> Bytes:

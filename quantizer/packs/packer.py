@@ -1,5 +1,6 @@
 """`pack`: a model's bytes to records, a tile at a time."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ import numpy as np
 
 from tflite_quantizer.algorithms.adaquant import DEFAULT_WEIGHT, NOISE_FLOOR_DB, check_options
 from tflite_quantizer.packs import format as layout
-from tflite_quantizer.packs.format import COPY, TILE_BYTES, Bytes, Record
+from tflite_quantizer.packs.format import COPY, TILE_BYTES, Record
 from tflite_quantizer.packs.grids import choose_grids
 from tflite_quantizer.packs.matching import cover, match_spans
 from tflite_quantizer.packs.report import PackReport, TensorError
@@ -21,9 +22,11 @@ from tflite_quantizer.packs.tiles import Grid, encode_exact, encode_floats, ener
 from tflite_quantizer.source import ModelLike, open_bytes
 from tflite_quantizer.utils.decibels import decibels
 from tflite_quantizer.utils.errors import expect
-from tflite_quantizer.utils.system.files import StrPath, atomic_output, release
+from tflite_quantizer.utils.system.files import Bytes, StrPath, atomic_output, release, sha256
 from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.utils.system.threads import in_order, thread_limit
+
+_Error = tuple[float, float, float]  # Signal energy, noise energy, largest error.
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +42,7 @@ class _Tile:
     span: ByteRange
     record: Record
     unpacked: Bytes
-    error: tuple[float, float, float] = (0, 0, 0)  # Signal energy, noise energy, largest error.
+    error: _Error = (0, 0, 0)
 
 
 def pack(
@@ -81,9 +84,8 @@ def pack(
 def _encode(data: Bytes, base: Bytes, job: _Job) -> _Tile:
     tile = data[job.start : min(job.start + TILE_BYTES, job.span.end)]
     starts = (job.start + shift for shift in job.shifts)
-    references = [
-        (at, base[at : at + len(tile)]) for at in starts if 0 <= at <= base.size - len(tile)
-    ]
+    size = len(tile)
+    references = [(at, base[at : at + size]) for at in starts if 0 <= at <= base.size - size]
     with np.errstate(all="ignore"):
         if job.grid and (coded := encode_floats(tile, job.grid, references)):
             values = tile.view("<f4")
@@ -97,14 +99,14 @@ def _encode(data: Bytes, base: Bytes, job: _Job) -> _Tile:
 
 
 def _write(file: BinaryIO, tiles: Iterable[_Tile], size: int, base: Bytes) -> PackReport:
-    checksum, model_hash, reused = layout.new_hash(), layout.new_hash(), 0
-    errors: defaultdict[ByteRange, list[tuple[float, float, float]]] = defaultdict(list)
+    checksum, model_hash, reused = hashlib.sha256(), hashlib.sha256(), 0
+    errors: defaultdict[ByteRange, list[_Error]] = defaultdict(list)
 
     def records() -> Iterator[Record]:
         nonlocal reused
         with Progress("Packing", size, "B") as progress:
             for tile in tiles:
-                model_hash.update(tile.unpacked)
+                model_hash.update(tile.unpacked.data)
                 release(tile.unpacked)
                 errors[tile.span].append(tile.error)
                 reused += tile.record.size * (tile.record.kind == COPY)
@@ -115,7 +117,7 @@ def _write(file: BinaryIO, tiles: Iterable[_Tile], size: int, base: Bytes) -> Pa
         checksum.update(content)
         file.write(content)
 
-    base_hash = layout.hash_of(base) if base.size else b""
+    base_hash = sha256(base) if base.size else b""
     put(layout.HEADER.pack(layout.MAGIC, layout.VERSION, size, base.size, base_hash))
     for count, record in enumerate(_join_copies(records()), 1):
         layout.check_limits(size, count)
@@ -138,9 +140,7 @@ def _join_copies(records: Iterable[Record]) -> Iterator[Record]:
         held = record
 
 
-def _worst_first(
-    errors: dict[ByteRange, list[tuple[float, float, float]]],
-) -> tuple[TensorError, ...]:
+def _worst_first(errors: dict[ByteRange, list[_Error]]) -> tuple[TensorError, ...]:
     found = []
     for span, tiles in errors.items():
         signal, noise, largest = zip(*tiles, strict=True)

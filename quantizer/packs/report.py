@@ -19,7 +19,7 @@ class TensorError:
 class UnpackReport:
     pack_bytes: int
     model_bytes: int
-    sha256: str  # Of the unpacked model, which is the base of the next update.
+    sha256: str  # The hash of the unpacked model, which is the base of the next update.
 
     def summary(self) -> str:
         return f"{text.size(self.pack_bytes)} -> {text.size(self.model_bytes)}"
@@ -32,9 +32,9 @@ class UnpackReport:
 class PackReport:
     pack_bytes: int
     model_bytes: int
-    sha256: str  # Of the model that the pack unpacks to.
+    sha256: str  # The hash of the model that the pack unpacks to.
     reused_bytes: int  # Taken from the base as they are.
-    errors: tuple[TensorError, ...]  # Of the weights that do not come back exactly, worst first.
+    errors: tuple[TensorError, ...]  # One for each weight that was rounded, worst first.
 
     @property
     def worst(self) -> TensorError | None:

@@ -9,7 +9,6 @@ import numpy as np
 from tflite_quantizer.ops.constants import find_constants
 from tflite_quantizer.ops.operands import check_operands
 from tflite_quantizer.ops.table import row_of
-from tflite_quantizer.packs.format import Bytes
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.planning.weights import find_weights
 from tflite_quantizer.source import open_input
@@ -18,9 +17,11 @@ from tflite_quantizer.utils.graph.ir import Model, Tensor
 from tflite_quantizer.utils.modelfile.identify import is_container
 from tflite_quantizer.utils.modelfile.reader import read_model
 from tflite_quantizer.utils.modelfile.schema import type_bits
+from tflite_quantizer.utils.system.files import Bytes
 
-MIN_SPAN_BYTES = 256  # Smaller constants travel with the graph around them.
-MIN_LOSSY_VALUES = 1024
+# Small constants would save too little to pay for a record or for any error. Round figures.
+MIN_SPAN_BYTES = 256  # Smaller constants are packed with the graph around them.
+MIN_LOSSY_VALUES = 1024  # Smaller weights are kept exactly.
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,10 +55,8 @@ def find_spans(data: Bytes, name: str) -> list[ByteRange]:
         assert isinstance(tensor.data, np.ndarray)
         start, size = tensor.data.ctypes.data - data.ctypes.data, tensor.data.nbytes
         width = {16: 2, 32: 4, 64: 4}.get(type_bits(tensor.type) or 0, 1)
-        span = ByteRange(
-            start, size, tensor.name, 1 if size % width else width, id(tensor.data) in lossy, number
-        )
-        spans[id(tensor.data)] = span
+        width, is_lossy = 1 if size % width else width, id(tensor.data) in lossy
+        spans[id(tensor.data)] = ByteRange(start, size, tensor.name, width, is_lossy, number)
     ordered = sorted(spans.values(), key=lambda span: span.start)
     return [span for span in _apart(ordered) if span.size >= MIN_SPAN_BYTES]
 
@@ -73,7 +72,7 @@ def _models(data: Bytes, name: str) -> Iterator[Model]:
 
 
 def _stored(model: Model) -> list[Tensor]:
-    return [t for graph in model.subgraphs for t in graph.tensors if t.data is not None]
+    return [t for t in model.tensors() if t.data is not None]
 
 
 def _apart(spans: list[ByteRange]) -> Iterator[ByteRange]:

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from tflite_quantizer.algorithms.grid import Floats
 from tflite_quantizer.packs.deflate import deflate, inflate
-from tflite_quantizer.packs.format import CODES, COPY, EXACT, LAYOUTS, NO_BASE, Bytes, Record
+from tflite_quantizer.packs.format import CODES, COPY, EXACT, LAYOUTS, NO_BASE, Record
 from tflite_quantizer.utils.modelfile import packing
+from tflite_quantizer.utils.system.files import Bytes
 from tflite_quantizer.utils.system.scratch import scratch
 
 Reference = tuple[int, Bytes]
@@ -31,7 +32,7 @@ def peak(values: Floats) -> float:
 
 
 def encode_exact(tile: Bytes, width: int, references: Sequence[Reference]) -> Record:
-    """Without loss. Bytes at the same place in values of `width` are compressed together."""
+    """Encode a tile without loss. Byte i of all `width`-byte values can form one plane."""
     sources = [(NO_BASE, tile)]
     if references:
         at, old = max(references, key=lambda reference: np.count_nonzero(reference[1] == tile))

@@ -1,15 +1,16 @@
 """`unpack`: records to a model's bytes, a tile at a time."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from tflite_quantizer.packs import format as layout
-from tflite_quantizer.packs.format import COPY, TILE_BYTES, Bytes, Pack, PackError, Record
+from tflite_quantizer.packs.format import COPY, TILE_BYTES, Pack, PackError, Record
 from tflite_quantizer.packs.report import UnpackReport
 from tflite_quantizer.packs.tiles import decode
 from tflite_quantizer.source import ModelLike, open_bytes
-from tflite_quantizer.utils.system.files import StrPath, atomic_output, release
+from tflite_quantizer.utils.system.files import Bytes, StrPath, atomic_output, release, sha256
 from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.utils.system.threads import in_order, thread_limit
 
@@ -28,10 +29,8 @@ def unpack(
     pack = layout.read_pack(data)
     if pack.base_size:
         _check_base(pack, None if base is None else old)
-    with (
-        thread_limit(threads),
-        atomic_output(output, overwrite, [p for p in (path, base_path) if p]) as file,
-    ):
+    inputs = [p for p in (path, base_path) if p]
+    with thread_limit(threads), atomic_output(output, overwrite, inputs) as file:
         for tile in model_tiles(pack, old):
             file.write(tile.data)
     return UnpackReport(data.size, pack.size, pack.model_hash.hex())
@@ -39,10 +38,10 @@ def unpack(
 
 def model_tiles(pack: Pack, base: Bytes) -> Iterator[Bytes]:
     """The model from start to end. Raises after the last tile if its hash is wrong."""
-    digest = layout.new_hash()
+    digest = hashlib.sha256()
     with Progress("Unpacking", pack.size, "B") as progress:
         for tile in in_order(partial(_decode, base), _tile_records(pack)):
-            digest.update(tile)
+            digest.update(tile.data)
             yield tile
             release(tile)
             progress.advance(len(tile))
@@ -54,7 +53,7 @@ def _check_base(pack: Pack, base: Bytes | None) -> None:
     wanted = f"the model of {pack.base_size:,} bytes with SHA-256 {pack.base_hash.hex()}"
     if base is None:
         raise PackError(f"the pack is an update; pass {wanted} as --base (base= in Python)")
-    if base.size != pack.base_size or layout.hash_of(base) != pack.base_hash:
+    if base.size != pack.base_size or sha256(base) != pack.base_hash:
         raise PackError(
             f"wrong base: the pack updates {wanted}. Pass that file, or pack again against the "
             "one that the device holds; an unpacked float model differs from its source"
@@ -67,9 +66,8 @@ def _tile_records(pack: Pack) -> Iterator[Record]:
             yield record
             continue
         for at in range(0, record.size, TILE_BYTES):
-            yield replace(
-                record, size=min(record.size - at, TILE_BYTES), base_at=record.base_at + at
-            )
+            size = min(record.size - at, TILE_BYTES)
+            yield replace(record, size=size, base_at=record.base_at + at)
 
 
 def _decode(base: Bytes, record: Record) -> Bytes:

@@ -9,22 +9,8 @@ from typing import Any
 from tflite_quantizer.algorithms.activations.ranges import DEFAULT_RANGE_METHOD
 from tflite_quantizer.algorithms.grid import PER_TENSOR
 from tflite_quantizer.algorithms.registry import MIN_MAX, all_options
-from tflite_quantizer.recipe.rule import (
-    ANY_OP,
-    BLOCK_SIZES,
-    FLOAT16,
-    FLOAT_CASTING,
-    GRANULARITIES,
-    NO_QUANTIZE,
-    RECIPE_OP_NAMES,
-    Activations,
-    Form,
-    Mode,
-    Rule,
-    algorithm_key,
-    spelt,
-    weight_form,
-)
+from tflite_quantizer.recipe import rule as rules
+from tflite_quantizer.recipe.rule import ANY_OP, NO_QUANTIZE, Activations, Form, Mode, Rule, spelt
 from tflite_quantizer.utils.errors import RecipeError, shown
 
 Json = dict[str, Any]
@@ -55,12 +41,9 @@ TENSOR_KEYS: Keys = {
     "block_size": (int, 0),
 }
 _TYPE_NAMES = {
-    str: "a string",
-    dict: "an object",
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-}
+    str: "a string", dict: "an object", bool: "true or false",
+    int: "a whole number", float: "a number",
+}  # fmt: skip
 
 
 def option_keys() -> Keys:
@@ -96,17 +79,17 @@ def _tensor_config(given: object, where: str) -> Json:
     if config["num_bits"] is None:
         raise RecipeError(f"{where} needs num_bits")
     if size := config["block_size"]:  # The older spelling, which overrides the granularity.
-        if size not in BLOCK_SIZES:
-            raise RecipeError(f"block_size must be one of {BLOCK_SIZES}, not {size}")
+        if size not in rules.BLOCK_SIZES:
+            raise RecipeError(f"block_size must be one of {rules.BLOCK_SIZES}, not {size}")
         config["granularity"] = f"BLOCKWISE_{size}"
-    config["granularity"] = spelt(config["granularity"], GRANULARITIES, "granularity")
+    config["granularity"] = spelt(config["granularity"], rules.GRANULARITIES, "granularity")
     config["dtype"] = spelt(config["dtype"], ("INT", "UINT", "FLOAT"), "dtype")
     return config
 
 
 def _activations(given: object) -> Activations:
     config = _tensor_config(given, "activation_tensor_config")
-    if config["dtype"] == "FLOAT" or GRANULARITIES[config["granularity"]] != PER_TENSOR:
+    if config["dtype"] == "FLOAT" or rules.GRANULARITIES[config["granularity"]] != PER_TENSOR:
         raise RecipeError(
             "activations must be TENSORWISE integers; for float ones, "
             "leave activation_tensor_config out"
@@ -130,14 +113,14 @@ def _form(algorithm: str, config: Json) -> Form:
         config["weight_tensor_config"] = {"num_bits": 8, "granularity": "CHANNELWISE"}
     weights = _tensor_config(config["weight_tensor_config"], "weight_tensor_config")
 
-    if algorithm == FLOAT_CASTING or weights["dtype"] == "FLOAT":
+    if algorithm == rules.FLOAT_CASTING or weights["dtype"] == "FLOAT":
         asked = (algorithm, mode, weights["num_bits"], weights["dtype"])
-        if asked != (FLOAT_CASTING, "weight_only", 16, "FLOAT"):
+        if asked != (rules.FLOAT_CASTING, "weight_only", 16, "FLOAT"):
             raise RecipeError(
-                f"float16 weights need the algorithm {FLOAT_CASTING!r}, num_bits 16, "
+                f"float16 weights need the algorithm {rules.FLOAT_CASTING!r}, num_bits 16, "
                 "dtype FLOAT and compute_precision FLOAT"
             )
-        return FLOAT16
+        return rules.FLOAT16
     if weights["dtype"] == "UINT":
         raise RecipeError("weights are signed; use dtype INT, with symmetric false for zero points")
     if mode != "weight_only" and config["explicit_dequantize"]:
@@ -147,32 +130,27 @@ def _form(algorithm: str, config: Json) -> Form:
     options = tuple((key, value) for key, value in merged.items() if value is not None)
     if any(not 0 <= value < math.inf for _, value in options):
         raise RecipeError("algorithm_params must be finite and not negative")
-    form = weight_form(mode, weights["num_bits"], weights["granularity"], algorithm)
+    form = rules.weight_form(mode, weights["num_bits"], weights["granularity"], algorithm)
     return replace(form, symmetric=weights["symmetric"], activations=activations, options=options)
 
 
 def rule_from_json(given: object) -> Rule:
     fields = _fields(given, RULE_KEYS, "the rule")
-    algorithm = algorithm_key(fields["algorithm_key"])
+    algorithm = rules.algorithm_key(fields["algorithm_key"])
     if algorithm == NO_QUANTIZE:
         return Rule(None, fields["regex"], fields["operation"])
     if fields["op_config"] is None:
         raise RecipeError(f"the rule needs an op_config, or the algorithm_key {NO_QUANTIZE!r}")
     config = _fields(fields["op_config"], OP_CONFIG_KEYS, "op_config")
-    return Rule(
-        _form(algorithm, config),
-        fields["regex"],
-        fields["operation"],
-        config["min_weight_elements"],
-        config["skip_checks"],
-    )
+    form, least = _form(algorithm, config), config["min_weight_elements"]
+    return Rule(form, fields["regex"], fields["operation"], least, config["skip_checks"])
 
 
 def rule_to_json(rule: Rule) -> Json:
     form = rule.form
     fields: Json = {
         "regex": rule.regex,
-        "operation": RECIPE_OP_NAMES.get(rule.operation, rule.operation),
+        "operation": rules.RECIPE_OP_NAMES.get(rule.operation, rule.operation),
         "algorithm_key": form.algorithm if form else NO_QUANTIZE,
     }
     if form is None:
@@ -183,11 +161,11 @@ def rule_to_json(rule: Rule) -> Json:
         weights["algorithm_params"] = dict(form.options)
     config: Json = {"weight_tensor_config": weights}
     if given := form.activations:
-        config["activation_tensor_config"] = _tensor_json(
-            given.bits, given.symmetric, "TENSORWISE", "INT" if given.signed else "UINT"
-        )
+        dtype = "INT" if given.signed else "UINT"
+        activations = _tensor_json(given.bits, given.symmetric, "TENSORWISE", dtype)
         if given.method != DEFAULT_RANGE_METHOD:
-            config["activation_tensor_config"]["algorithm_params"] = {"range_method": given.method}
+            activations["algorithm_params"] = {"range_method": given.method}
+        config["activation_tensor_config"] = activations
     config["compute_precision"] = "FLOAT" if form.mode == "weight_only" else "INTEGER"
     config["explicit_dequantize"] = form.mode == "weight_only"
     optional = {"min_weight_elements": rule.min_weight_elements, "skip_checks": rule.skip_checks}

@@ -82,10 +82,8 @@ def _is_mapping(given: object) -> bool:
 def locate(recipe: StrPath, beside: Path = Path()) -> Path:
     """A recipe's name wins over a file, and a file over the file name of a named recipe."""
     name, names = os.fspath(recipe), recipe_names()
-    if name not in names and (
-        file := next(filter(os.path.isfile, [beside / name, Path(name)]), None)
-    ):
-        return file
+    if name not in names and (files := list(filter(os.path.isfile, [beside / name, Path(name)]))):
+        return files[0]
     stem = name.lower().removesuffix(".json").removesuffix("_recipe")
     if stem in names:
         return FOLDER / f"{stem}.json"

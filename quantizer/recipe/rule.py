@@ -52,12 +52,8 @@ def spelt(word: object, valid: Iterable[str], what: str) -> str:
 
 
 def algorithm_key(word: str) -> str:
-    special = (NO_QUANTIZE, FLOAT_CASTING)
-    return (
-        word.strip().lower()
-        if word.strip().lower() in special
-        else registry.find(word, special).key
-    )
+    special, key = (NO_QUANTIZE, FLOAT_CASTING), word.strip().lower()
+    return key if key in special else registry.find(word, special).key
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,9 +239,8 @@ class Rule:
 
     @property
     def uses_data(self) -> bool:
-        return self.needs_data or bool(
-            self.form and not self.form.is_float16 and self.form.method.uses
-        )
+        form = self.form
+        return self.needs_data or bool(form and not form.is_float16 and form.method.uses)
 
     def with_algorithm(self, key: str) -> "Rule":
         """This rule with another way to choose its integer weights, if it has any."""
@@ -257,7 +252,7 @@ class Rule:
         return replace(self, form=replace(self.form, algorithm=key, options=options))
 
     def check_options(self) -> None:
-        """Once the algorithm is final, since `with_algorithm` may bring the one that takes them."""
+        """Refuse options that the algorithm lacks. Call it after any `with_algorithm`."""
         for name, _ in self.form.options if self.form else ():
             if self.form and name not in self.form.method.defaults:
                 raise RecipeError(f"{self.form.algorithm} has no option {name}; remove it")

@@ -26,9 +26,9 @@ class Converter:
         self.constants = emitter.constants
         self.home: dict[Tensor, Format | None] = {}  # The format that each tensor is made in.
         self.ready: dict[Key, Tensor] = {}
-        # The version that callers see keeps the name, or else the one that is made first.
+        # The version that is a graph output keeps the tensor's name, or else the first one made.
         self.named = {t: formats.read.get((graph, i)) for i, t in enumerate(graph.outputs)}
-        # A QUANTIZE of the source model has a tensor ready for its version.
+        # The outputs of the source model's own QUANTIZE ops, to be reused for those versions.
         self.reserved: dict[Key, Tensor] = {}
         self.same_as: dict[Tensor, Tensor] = {}
         for op in graph.ops:
@@ -55,9 +55,8 @@ class Converter:
                 continue
             given = read.get((op, index))
             if given and tensor in self.constants:
-                inputs[index] = self._constant(
-                    tensor, given, nonzero=op.kind == "DIV" and index > 0
-                )
+                is_divisor = op.kind == "DIV" and index > 0
+                inputs[index] = self._constant(tensor, given, nonzero=is_divisor)
             else:
                 inputs[index] = self._get(tensor, given)
         for tensor in op.outputs:
@@ -66,7 +65,7 @@ class Converter:
         return replace(op, inputs=tuple(inputs), outputs=outputs)
 
     def keep_conversion(self, op: Op) -> None:
-        """A conversion of the source model only names another version of its tensor."""
+        """Treat a QUANTIZE or DEQUANTIZE in the source as another version of its input."""
         (source,), (result,) = op.operands, op.outputs
         if op.kind == "DEQUANTIZE":
             given = self.home[result] = Format.of(source)
@@ -107,12 +106,10 @@ class Converter:
                 break
         codes = self._get(tensor, source)
         if wanted is None:
-            needed = dequantize_version(codes.type)
-            return self.emitter.emit(
-                "DEQUANTIZE", [codes], self._version(tensor, None), version=needed
-            )
-        needed = 2 if wanted.type == "INT16" else 1
-        return self.emitter.emit("QUANTIZE", [codes], self._version(tensor, wanted), version=needed)
+            kind, needed = "DEQUANTIZE", dequantize_version(codes.type)
+        else:
+            kind, needed = "QUANTIZE", 2 if wanted.type == "INT16" else 1
+        return self.emitter.emit(kind, [codes], self._version(tensor, wanted), version=needed)
 
     def _constant(self, tensor: Tensor, given: Format, nonzero: bool = False) -> Tensor:
         key = (tensor, given, nonzero)

@@ -28,18 +28,19 @@ from tflite_quantizer.utils.modelfile.packing import pack, packed_size
 from tflite_quantizer.utils.system.threads import Task
 from tflite_quantizer.utils.text import quoted
 
-# What a bias may reach, so that the accumulator has room for the products too.
+# The largest bias code, which leaves the accumulator room for the products. A lower limit would
+# widen more weight scales. 2^30 is half of int32's range, and 2^45 a round figure.
 BIAS_LIMITS = {"INT32": 2.0**30, "INT64": 2.0**45}
 
 
 @dataclass(frozen=True)
 class Bias:
-    """Its scales are those of the weights times that of the op's input."""
+    """An integer bias. Its scales are those of the weights times that of the op's input."""
 
     values: Floats
     source_scale: float
     type: str
-    is_corrected: bool  # For the mean error of the weights.
+    is_corrected: bool  # Whether it absorbs the mean error of the quantized weights.
     codes: Pending
     scales: Pending
 
@@ -62,7 +63,7 @@ class Encoding:
         self.codes = Pending(packed_size(size, form.bits), tasks)
         self.scales = Pending(self.groups * (2 if form.block_size else 4), tasks)
         self.zero_points = Pending(self.groups * 8, tasks)
-        # A lone scale once for each channel, for the kernels that are wrong without.
+        # A per-tensor scale repeated for each channel, for kernels that always read one each.
         self.repeated_scale = Pending(weight.channels * 4, tasks)
 
     def raise_floor(self, least: NDArray[np.float64] | np.float64) -> None:
@@ -73,12 +74,11 @@ class Encoding:
     def add_bias(
         self, values: Floats, source_scale: float, bias_type: str, scales: int, correct: bool
     ) -> Bias:
-        """The weights' scales widen until it fits, since a clipped bias is a wrong result."""
+        """Attach a bias. Weight scales widen until it fits, since clipping it would be wrong."""
         self.raise_floor(np.abs(values, dtype=np.float64) / source_scale / BIAS_LIMITS[bias_type])
         codes = Pending(values.size * np.dtype(bias_type.lower()).itemsize, self._tasks)
-        self._biases.append(
-            Bias(values, source_scale, bias_type, correct, codes, Pending(4 * scales, self._tasks))
-        )
+        stored_scales = Pending(4 * scales, self._tasks)
+        self._biases.append(Bias(values, source_scale, bias_type, correct, codes, stored_scales))
         return self._biases[-1]
 
     def _job(self) -> Job:
@@ -185,7 +185,7 @@ class Encodings:
         return self._encodings[key]
 
     def _inputs(self, key: Hashable) -> Inputs | None:
-        """Pooled over the weight's readers."""
+        """The statistics of a weight's inputs, averaged over the ops that read it."""
         known = [i for d in self._readers.get(key, ()) if (i := known_inputs(d, self.observed))]
         if len({inputs.mean.shape for inputs in known}) != 1:
             return None
@@ -193,7 +193,7 @@ class Encodings:
         return Inputs(np.mean(means, axis=0), np.mean(importances, axis=0))
 
     def corrects(self, weight: Weight, form: Form) -> bool:
-        """Whether the bias beside a weight takes up its mean error. A fitted one's has already."""
+        """Whether to apply bias correction. A fitted weight's bias is corrected already."""
         key = weight.key(form)
         is_alone = len(self._readers.get(key, ())) == 1 and key not in self.fitted
         return self._corrects_biases and is_alone and self.of(weight, form).inputs is not None

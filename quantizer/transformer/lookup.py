@@ -13,9 +13,8 @@ def gather_as_lookup(op: Op, version: int, emitter: Emitter) -> Op:
     table, ids, (output,) = op.required(0), op.required(1), op.outputs
 
     def last(kind: str, *inputs: Tensor, version: int = 1) -> Op:
-        return Op(
-            kind, inputs, op.outputs, version=version, position=op.position, identity=op.identity
-        )
+        place = op.position
+        return Op(kind, inputs, op.outputs, version=version, position=place, identity=op.identity)
 
     def between(suffix: str, tensor_type: str, shape: tuple[int, ...]) -> Tensor:
         return Tensor(emitter.new_name(output, suffix), tensor_type, shape)
@@ -25,24 +24,18 @@ def gather_as_lookup(op: Op, version: int, emitter: Emitter) -> Op:
         ids = emitter.emit("CAST", [ids], between("ids", "INT32", ids.shape))
     if len(ids.shape) == 1:
         return last("EMBEDDING_LOOKUP", ids, table, version=version)
-    vector = emitter.emit(
-        "RESHAPE", [ids, emitter.indices(output, "all", [-1])], between("ids", "INT32", (ids.size,))
-    )
+    flat = emitter.indices(output, "all", [-1])
+    vector = emitter.emit("RESHAPE", [ids, flat], between("ids", "INT32", (ids.size,)))
     rows = between("rows", output.type, (ids.size, *table.shape[1:]))
     emitter.emit("EMBEDDING_LOOKUP", [vector, table], rows, version=version)
 
     # The shape is read at run time, since callers resize their inputs.
     shape = emitter.indices(output, "row_shape", table.shape[1:])
     if ids.shape:
-        leading = emitter.emit(
-            "SHAPE",
-            [ids],
-            between("ids_shape", "INT32", (len(ids.shape),)),
-            options_type="ShapeOptions",
-            options={"out_type": TYPES.number("INT32")},
-        )
+        leading = between("ids_shape", "INT32", (len(ids.shape),))
+        options = {"out_type": TYPES.number("INT32")}
+        emitter.emit("SHAPE", [ids], leading, options_type="ShapeOptions", options=options)
         whole = between("shape", "INT32", (leading.size + shape.size,))
-        shape = emitter.emit(
-            "CONCATENATION", [leading, shape], whole, options_type="ConcatenationOptions"
-        )
+        emitter.emit("CONCATENATION", [leading, shape], whole, options_type="ConcatenationOptions")
+        shape = whole
     return last("RESHAPE", rows, shape)

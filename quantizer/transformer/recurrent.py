@@ -1,7 +1,7 @@
 """Integer LSTM and SVDF, whose kernels each have their own idea of weights, biases and state."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from tflite_quantizer.algorithms.activations.observer import Observed
 from tflite_quantizer.algorithms.grid import MIN_SCALE, Floats
 from tflite_quantizer.planning.formats import Format
-from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.transformer.conversions import in_format
 from tflite_quantizer.transformer.emitter import Emitter
 from tflite_quantizer.transformer.encoding import BIAS_LIMITS
@@ -21,8 +20,10 @@ Seen = Mapping[Tensor, Observed]
 # The LSTM's operands.
 INPUT_GATES, RECURRENT_GATES, PEEPHOLES = range(1, 5), range(5, 9), range(9, 12)
 GATE_BIASES, PROJECTION, PROJECTION_BIAS, OUTPUT_STATE, CELL_STATE = range(12, 16), 16, 17, 18, 19
-CELL_RANGES = (16.0, 64.0)  # The kernel's tanh takes no more. Less would gain little.
-SVDF_TIME_CODES = 511  # Ten bits, so that sums over the memory fit 32.
+# Bounds on the cell state's range. The kernel's tanh takes at most 64, and a range under the round
+# figure of 16 would risk clipping for little gain in precision.
+CELL_RANGES = (16.0, 64.0)
+SVDF_TIME_CODES = 511  # Time weights get 10 bits, so that sums over the memory fit int32.
 
 
 class _Operands:
@@ -48,19 +49,12 @@ class _Operands:
         """A weight, and the bias that is added to its products with codes of scale `source`."""
         scale = max(float(np.abs(self.values(index)).max()) / highest, float(MIN_SCALE))
         if bias is not None:
-            scale = max(
-                scale, float(np.abs(self.values(bias)).max()) / source / BIAS_LIMITS["INT32"]
-            )
+            peak = float(np.abs(self.values(bias)).max())
+            scale = max(scale, peak / source / BIAS_LIMITS["INT32"])
         scale = float(np.float32(scale))
         self.put(index, Format("INT8" if highest == 127 else "INT16", scale))
         if bias is not None:
             self.put(bias, Format("INT32", float(np.float32(source * scale))))
-
-
-def _formats(op: Op) -> tuple[Format, Format]:
-    source, result = Format.of(op.operands[0]), Format.of(op.outputs[0])
-    assert source and result
-    return source, result
 
 
 def _peak(state: Tensor | None, seen: Seen) -> float:
@@ -68,8 +62,10 @@ def _peak(state: Tensor | None, seen: Seen) -> float:
     return max(-observed.low, observed.high, 1e-6) if observed else 1.0
 
 
-def _lstm(op: Op, decision: Decision, seen: Seen, emitter: Emitter) -> Op:
-    (source, result), operands = _formats(op), _Operands(op, emitter)
+def _lstm(op: Op, seen: Seen, emitter: Emitter) -> Op:
+    source, result = Format.of(op.operands[0]), Format.of(op.outputs[0])
+    assert source and result
+    operands = _Operands(op, emitter)
     # Without a projection the hidden values are the output. With one they are only known to be
     # a sigmoid times a tanh.
     hidden = Format("INT8", 1 / 128) if op.operand(PROJECTION) else result
@@ -92,7 +88,7 @@ def _lstm(op: Op, decision: Decision, seen: Seen, emitter: Emitter) -> Op:
     return replace(op.with_operands(operands.new), intermediates=intermediates)
 
 
-def _svdf(op: Op, decision: Decision, seen: Seen, emitter: Emitter) -> Op:
+def _svdf(op: Op, seen: Seen, emitter: Emitter) -> Op:
     features, times, bias, memory = 1, 2, 3, 4
     operands = _Operands(op, emitter)
     state = Format("INT16", float(np.float32(2 * _peak(op.operand(memory), seen) / 32767)))
@@ -102,7 +98,4 @@ def _svdf(op: Op, decision: Decision, seen: Seen, emitter: Emitter) -> Op:
     return op.with_operands(operands.new)
 
 
-RECURRENT_REWRITES: dict[str, Callable[[Op, Decision, Seen, Emitter], Op]] = {
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": _lstm,
-    "SVDF": _svdf,
-}
+RECURRENT_REWRITES = {"UNIDIRECTIONAL_SEQUENCE_LSTM": _lstm, "SVDF": _svdf}

@@ -22,7 +22,7 @@ INT16_OPTIONS = {
     "pot_scale_int16": False,  # Otherwise scales that happen to be powers of two fail.
     "quantized_bias_type": TYPES.number("INT64"),  # Otherwise the accumulator has 32 bits.
 }
-MIN_GAIN = 2.0**-28  # From a weight's step to the output's. Kernels cannot shift further.
+MIN_GAIN = 2.0**-28  # The least requantization multiplier. Kernels cannot shift further.
 
 
 def rewrite_static(op: Op, decision: Decision, encodings: Encodings, emitter: Emitter) -> Op:
@@ -30,7 +30,7 @@ def rewrite_static(op: Op, decision: Decision, encodings: Encodings, emitter: Em
     form, layout = decision.form, row_of(op).weights
     assert form and form.activations
     if op.kind in RECURRENT_REWRITES:
-        op = RECURRENT_REWRITES[op.kind](op, decision, encodings.observed, emitter)
+        op = RECURRENT_REWRITES[op.kind](op, encodings.observed, emitter)
     elif decision.weights and layout and layout.is_table:
         op = _with_table(op, decision, encodings, emitter)
     elif decision.weights:
@@ -84,13 +84,9 @@ def _with_weights_and_bias(
     weights = op.inputs[weight.operand]
     assert weights and weights.quantization and weights.quantization.scale is not None
     count = weights.quantization.scale.nbytes // 4
-    bias = encoding.add_bias(
-        np.broadcast_to(values.ravel(), weight.channels),
-        _scale(source),
-        bias_type,
-        count,
-        encodings.corrects(weight, form),
-    )
+    values = np.broadcast_to(values.ravel(), weight.channels)
+    correct = encodings.corrects(weight, form)
+    bias = encoding.add_bias(values, _scale(source), bias_type, count, correct)
     quantization = Quantization(bias.scales, encodings.zero_points(count))
     name = emitter.new_name(op.operand(layout.bias) or op.outputs[0], "bias")
     tensor = Tensor(name, bias_type, (weight.channels,), bias.codes, quantization)
@@ -122,13 +118,8 @@ def _guarded(op: Op, decision: Decision, emitter: Emitter) -> Op:
     code = min(given.zero_point + domain.is_strict, limits.max) if domain else limits.min + 1
     if operand.data is not None or code == limits.min:
         return op
-    bound = Tensor(
-        emitter.new_name(operand, "least"),
-        given.type,
-        (1,) * min(len(operand.shape), 1),
-        np.array([code], limits.dtype),
-        given.quantization(),
-    )
+    name, shape = emitter.new_name(operand, "least"), (1,) * min(len(operand.shape), 1)
+    bound = Tensor(name, given.type, shape, np.array([code], limits.dtype), given.quantization())
     guarded = in_format(operand, given, emitter.new_name(operand, "positive"))
     needed = version("MAXIMUM", decision.form)
     emitter.emit("MAXIMUM", [operand, bound], guarded, version=needed)

@@ -1,6 +1,5 @@
 """From a draft with decisions and scales to the quantized graph."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from tflite_quantizer.ops.constants import is_layout
@@ -16,6 +15,8 @@ from tflite_quantizer.transformer.weights import rewrite_weights
 from tflite_quantizer.utils.graph.ir import Op, Subgraph
 from tflite_quantizer.utils.modelfile.metadata import mend_metadata
 
+Decisions = dict[Op, Decision]
+
 
 def transform(draft: Draft) -> Draft:
     model = draft.plan.model
@@ -27,11 +28,7 @@ def transform(draft: Draft) -> Draft:
 
 
 def _rewrite(
-    graph: Subgraph,
-    draft: Draft,
-    decisions: Mapping[Op, Decision],
-    encodings: Encodings,
-    emitter: Emitter,
+    graph: Subgraph, draft: Draft, decisions: Decisions, encodings: Encodings, emitter: Emitter
 ) -> None:
     own, formats = [decisions[op] for op in graph.ops if op in decisions], draft.formats
     emitter.begin(graph, (d.op.inputs[weight.operand] for d in own for weight in d.weights))

@@ -18,7 +18,7 @@ from tflite_quantizer.utils.modelfile.schema import options_table
 
 
 def rewrite_weights(op: Op, decision: Decision, encodings: Encodings, emitter: Emitter) -> Op:
-    """For an op whose activations stay float."""
+    """Quantize the weights of an op whose activations stay float."""
     form = decision.form
     assert form is not None
     op = with_weights(op, decision, encodings, emitter)
