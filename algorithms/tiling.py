@@ -13,7 +13,7 @@ from tflite_quantizer.algorithms.float16 import to_float32
 from tflite_quantizer.algorithms.grid import PER_TENSOR, Codes, Floats, Spec, UniformQuantParams
 from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.algorithms.registry import Algorithm
-from tflite_quantizer.utils.system.files import release
+from tflite_quantizer.utils.system.mapping import release
 
 # Values that go through all passes together: few enough to stay in cache, and enough that threads
 # seldom wait for the interpreter lock. Both sizes are round figures.

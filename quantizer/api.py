@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tflite_quantizer.calibration.statistics import Statistics
+from tflite_quantizer.execution.gates import read_gates
 from tflite_quantizer.planning.draft import Request
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.planning.plan import Plan
@@ -57,6 +58,10 @@ class Quantizer:
         io: str | None = None,
         tie: Iterable[Sequence[str]] = (),
         exact: bool = False,
+        min_sqnr: float | None = None,
+        min_agreement: float | None = None,
+        max_kl: float | None = None,
+        min_accuracy: float | None = None,
     ) -> Result:
         """Apply a recipe: a name, the path of a JSON file, a list of rules, or for a container a
         mapping from section types to those.
@@ -66,13 +71,22 @@ class Quantizer:
         `io` is the type of the model's inputs and outputs. `tie` lists groups of them, each as
         "signature/name", that get the same parameters. `exact` turns off the choices made for
         accuracy, speed or size, but never those that a kernel needs to be right.
+
+        With samples the result is checked, and refused if it is badly damaged or misses one of the
+        limits from `min_sqnr` on.
         """
+        gates = read_gates(
+            min_sqnr=min_sqnr, min_agreement=min_agreement, max_kl=max_kl, min_accuracy=min_accuracy
+        )
         recipes, ties = _recipes(recipe, algorithm, ranges), _ties(tie)
-        requests = {
-            section: Request(section.source, self._target, rules, io, exact, ties)
-            for section, rules in rules_by_section(self._input, recipes).items()
-        }
-        with thread_limit(self._threads, uses_blas=calibration is not None):
+        with (
+            self._input.unchanged(),
+            thread_limit(self._threads, uses_blas=calibration is not None),
+        ):
+            requests = {
+                section: Request(section.source, self._target, rules, io, exact, ties, gates)
+                for section, rules in rules_by_section(self._input, recipes).items()
+            }
             models = quantize_sections(requests, self._calibrations(calibration, samples))
         return _flagged(Result(self._input, models, recipes, self._threads))
 
@@ -100,8 +114,8 @@ class Quantizer:
             raise DataError("auto needs sample inputs, and calibration is None")
         floors = {"min_sqnr": min_sqnr, "min_agreement": min_agreement, "max_kl": max_kl}
         goal = Goal.of(max_size, **floors, min_metric=min_metric)
-        shares = self._calibrations(calibration, samples)
-        with thread_limit(self._threads, uses_blas=True):
+        with self._input.unchanged(), thread_limit(self._threads, uses_blas=True):
+            shares = self._calibrations(calibration, samples)
             result = auto(self._input, shares, self._target, goal, metric)
         return _flagged(replace(result, _threads=self._threads))
 
@@ -127,10 +141,11 @@ class Quantizer:
     ) -> dict[str, Plan]:
         """The plan for each model that has a recipe, by its label. A bare model's is empty."""
         chosen = rules_by_section(self._input, _recipes(recipe, algorithm, None))
-        return {
-            s.label: ParamsGenerator(s.source.model, self._target).plan(rules, exact=exact)
-            for s, rules in chosen.items()
-        }
+        with self._input.unchanged():
+            return {
+                s.label: ParamsGenerator(s.source.model, self._target).plan(rules, exact=exact)
+                for s, rules in chosen.items()
+            }
 
     def calibrate(
         self,
@@ -149,7 +164,7 @@ class Quantizer:
         expect("resume", resume, Statistics | None, "Statistics")
         if recipe is not None:
             self.plans(recipe)
-        with thread_limit(self._threads):
+        with self._input.unchanged(), thread_limit(self._threads):
             statistics = Routes(self._input).statistics(data, samples)
         return resume.merge(statistics) if resume else statistics
 

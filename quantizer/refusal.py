@@ -1,8 +1,10 @@
 """The message for a model that the check refuses: the layers at fault, and what would help."""
 
 import json
+from collections.abc import Sequence
 
-from tflite_quantizer.comparison.layers import compare_layers
+from tflite_quantizer.comparison.layers import Layer, compare_layers
+from tflite_quantizer.data.samples import Call, spread_over
 from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.recipe.json_format import rule_to_json
 from tflite_quantizer.source import open_source
@@ -12,15 +14,20 @@ from tflite_quantizer.utils.modelfile.writer import lay_out
 LAYERS, SAMPLES = 3, 4  # Enough to name the culprits, and quick.
 
 
-def explain_refusal(draft: Draft) -> str:
+def worst_layers(draft: Draft, calls: Sequence[Call]) -> list[Layer]:
+    if not draft.plan.check or draft.plan.check.findings[0].kind == "run":  # It may hang.
+        return []
+    quantized = open_source(lay_out(draft.output).to_bytes()).model
+    layers = compare_layers(draft.request.source.model, quantized, spread_over(calls, SAMPLES))
+    return [layer for layer in layers[:LAYERS] if layer.cause]
+
+
+def explain_refusal(draft: Draft, calls: Sequence[Call]) -> str:
     request, plan, check = draft.request, draft.plan, draft.plan.check
     assert check is not None
-    quantized = open_source(lay_out(draft.output).to_bytes()).model
-    layers = compare_layers(request.source.model, quantized, draft.calls[:SAMPLES])[:LAYERS]
-    lines = [
-        f"the quantized model is ruined, so none was written: {check.describe()}. "
-        "These layers add the most error:"
-    ]
+    layers = worst_layers(draft, calls)
+    lines = [f"the quantized model is ruined, so none was written: {check.describe()}."]
+    lines += ["These layers add the most error:"] * bool(layers)
     for layer in layers:
         cause = f": {layer.explanation}" if layer.explanation else ""
         lines.append(f"  {layer.op} {text.quoted(layer.scope)}, {layer.own_sqnr_db:.1f} dB{cause}")

@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -117,9 +117,13 @@ class Result:
             file.write(json.dumps(self.recipe, indent=2).encode() + b"\n")
 
     def save_html(self, path: StrPath, overwrite: bool = False) -> None:
+        with atomic_output(path, overwrite, self._inputs()) as file:
+            file.write(self.to_html().encode(errors="backslashreplace"))
+
+    def to_html(self) -> str:
         """After `auto`: the report of `compare`, with every trial's size and error."""
         trials = self._searched()
-        trials.save_html(self.sections[trials.section.label].to_bytes(), path, overwrite)
+        return trials.to_html(self.sections[trials.section.label].to_bytes())
 
     def compare(self, data: "DataLike | None" = None, **options: Any) -> "Comparison":
         """How this model differs from its source. The options are those of `compare`."""
@@ -145,8 +149,10 @@ class Result:
         if self._trials:
             found |= self._trials.to_json() | {"recipe": self.recipe}
         if not self._input.container:
-            check = self.plan.check
-            return found | {"check": check and asdict(check), "ops": self.plan.to_json()}
+            report = self.plan.report
+            inputs = [{"name": i.name, "min": i.low, "max": i.high} for i in report.inputs]
+            check = report.check and report.check.to_json()
+            return found | {"check": check, "inputs": inputs, "ops": self.plan.to_json()}
         sections = {label: part.to_json() for label, part in self.sections.items()}
         ops = [{"section": label} | op for label, own in sections.items() for op in own.pop("ops")]
         return found | {"sections": sections, "copied": self.copied, "ops": ops}
@@ -156,7 +162,11 @@ class Result:
 
     def _write(self, file: BinaryIO) -> None:
         rotates = any("rotation" in d.steps for p, _ in self._models.values() for d in p.decisions)
-        with thread_limit(self._threads, uses_blas=rotates), log.step("write"):
+        with (
+            self._input.unchanged(),
+            thread_limit(self._threads, uses_blas=rotates),
+            log.step("write"),
+        ):
             self._file.write(file)
 
     def _sizes(self) -> str:

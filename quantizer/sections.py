@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tflite_quantizer.ops.table import row_of
-from tflite_quantizer.pipeline import run
+from tflite_quantizer.pipeline import build, start
 from tflite_quantizer.planning.draft import Draft, Request
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.recipe.loading import DEFAULT_SECTION, Recipes, default_rules
@@ -45,6 +45,8 @@ def quantize_sections(
     models, idle = {}, []
     for section, request in _with_own_ties(requests).items():
         try:
+            is_spared = calibrations and section not in calibrations  # Gates hold for the others.
+            request = replace(request, gates={}) if is_spared else request
             draft = _run(section, request, calibrations.get(section))
             models[section] = draft.plan, lay_out(draft.output)
         except NothingToDoError as error:
@@ -54,6 +56,23 @@ def quantize_sections(
     if not models:
         raise NothingToDoError("\n".join(idle))
     return models
+
+
+def run(request: Request, calibration: "Calibration | None") -> Draft:
+    """The finished draft, unless the model would be ruined."""
+    if calibration:
+        from tflite_quantizer.checked import run_checked  # Runs without samples skip it.
+
+        return run_checked(request, calibration)
+    needy = next((rule.form for rule in request.rules if rule.needs_data), None)
+    if needy or request.gates:
+        what = "a static recipe" if needy and needy.activations else needy and needy.algorithm
+        raise DataError(
+            f"{what or 'a quality floor'} needs sample inputs: pass --calibration "
+            "(calibration= in Python)"
+        )
+    draft = build(start(request, ParamsGenerator(request.source.model, request.target)))
+    return draft.remarked("Not checked: that takes sample inputs, as --calibration.")
 
 
 def _run(section: ModelSection, request: Request, calibration: "Calibration | None") -> Draft:
@@ -86,7 +105,7 @@ def _with_own_ties(requests: Mapping[ModelSection, Request]) -> dict[ModelSectio
     ties = next(iter(requests.values())).tie
     if not ties or len(requests) == 1:
         return dict(requests)
-    from tflite_quantizer.planning.links import named_places
+    from tflite_quantizer.utils.graph.links import named_places
 
     names = {section: named_places(section.source.model) for section in requests}
     known = {name for own in names.values() for name in own}

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from mmap import mmap
@@ -20,7 +21,8 @@ from tflite_quantizer.utils.graph.ir import Model
 from tflite_quantizer.utils.modelfile.identify import is_container
 from tflite_quantizer.utils.modelfile.reader import read_model
 from tflite_quantizer.utils.modelfile.writer import ModelFile
-from tflite_quantizer.utils.system.files import Bytes, StrPath, as_path, map_file, sha256
+from tflite_quantizer.utils.system.files import StrPath, as_path
+from tflite_quantizer.utils.system.mapping import Bytes, map_file, sha256, unchanged
 from tflite_quantizer.utils.text import quoted
 
 if TYPE_CHECKING:
@@ -50,7 +52,8 @@ class Source:
 
     @cached_property
     def sha256(self) -> str:
-        return sha256(self.data, *self.external).hex()
+        with unchanged(self.data, *self.external):
+            return sha256(self.data, *self.external).hex()
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +97,11 @@ class Input:
     @property
     def size(self) -> int:
         return self.data.size if self.container else self.sections[0].source.size
+
+    def unchanged(self) -> AbstractContextManager[None]:
+        """Raises if one of its files has been written to since it was opened."""
+        read = (section.source for section in self.sections if "source" in vars(section))
+        return unchanged(self.data, *(part for source in read for part in source.external))
 
     def with_files(self, files: Mapping[ModelSection, ModelFile]) -> "ModelFile | ContainerFile":
         """The input's file, with these models in place of their sections."""
@@ -146,7 +154,8 @@ def open_input(model: ModelLike | Source | Input) -> Input:
             return _open_container(path, data, name)
         model = _read(path, data, name)
     source = model
-    return Input(source.path, source.data, (ModelSection("", 0, source.data.size, lambda: source),))
+    section = ModelSection("", 0, source.data.size, lambda: source)
+    return Input(source.path, section.source.data, (section,))
 
 
 def _open_container(path: Path | None, data: Bytes, name: str) -> Input:
@@ -186,6 +195,7 @@ def _read(
         external.append(content)
         return content
 
-    model = read_model(data, name, open_group, check_operands)
+    with unchanged(data):
+        model = read_model(data, name, open_group, check_operands)
     own_path = path if is_whole and not external else None
     return Source(own_path, data, model, tuple(external), tuple(files))

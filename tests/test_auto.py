@@ -14,8 +14,6 @@ from runtimes import LITERT, MICRO, MODELS
 from tflite_quantizer import AccuracyError, DataError, Quantizer, QuantizerError, Recorder
 from tflite_quantizer.cli import main
 
-pytestmark = pytest.mark.filterwarnings("ignore:the calibration data was not used")
-
 DIGITS = (MODELS / "digits.tflite").read_bytes()
 SAMPLES, UNSEEN = (
     [[x] for x in np.load(MODELS / f"digits.{name}.npz")["image"][:32]]

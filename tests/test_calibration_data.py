@@ -7,7 +7,7 @@ from op_models import add, layer
 from runtimes import assert_close
 from static_helpers import A8, chain, seen, static
 
-from tflite_quantizer import DataError, Quantizer, QuantizerWarning
+from tflite_quantizer import DataError, Quantizer
 
 RNG = np.random.default_rng(0)
 A = RNG.random((10, 1, 16), np.float32)
@@ -167,11 +167,6 @@ def test_bad_data_is_named(message, tmp_path):
 def test_values_that_an_integer_input_cannot_hold_are_refused(b):
     with pytest.raises(DataError, match="'b' takes int32, which cannot hold"):
         Quantizer(two_inputs(dtype="int32")).calibrate({"a": A, "b": b})
-
-
-def test_data_for_a_recipe_that_needs_none_is_flagged():
-    with pytest.warns(QuantizerWarning, match="was not used"):
-        Quantizer(ONE).quantize("weight_only_wi8_afp32", calibration=A, exact=True)
 
 
 def test_samples_may_differ_in_shape():

@@ -20,6 +20,7 @@ from tflite_quantizer.data.samples import read_samples
 from tflite_quantizer.execution import sweep
 from tflite_quantizer.execution.evaluator import Evaluator
 from tflite_quantizer.execution.metrics import OutputMeter
+from tflite_quantizer.execution.roles import Role
 from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.source import open_source
@@ -54,8 +55,8 @@ def one_channel(gain):
     return np.where(np.arange(64) == 5, gain, 1).astype(np.float32)
 
 
-def figures(expected, actual, labels=None, name="out", **options):
-    meter = OutputMeter(name, **options)
+def figures(expected, actual, labels=None, scores=None, **options):
+    meter = OutputMeter("out", Role("scores", scores) if scores else Role(), **options)
     for at, pair in enumerate(zip(expected, actual, strict=True)):
         meter.add(*pair, None if labels is None else labels[at])
     return meter.figures()
@@ -69,7 +70,7 @@ def softmax(values):
 def test_streamed_figures_are_those_of_the_whole():
     want = noise(5, 90, 1000)
     got = want + 0.1 * noise(5, 90, 1000, seed=2)
-    found = figures(want, got, want.argmax(-1), metric=lambda a, b: np.abs(a - b).max())
+    found = figures(want, got, want.argmax(-1), "logits", metric=lambda a, b: np.abs(a - b).max())
     p, q, agreement = softmax(want), softmax(got), np.mean(want.argmax(-1) == got.argmax(-1))
     assert found.sqnr_db == pytest.approx(
         10 * np.log10((want**2).sum() / ((got - want) ** 2).sum())
@@ -85,15 +86,15 @@ def test_streamed_figures_are_those_of_the_whole():
 def test_kl_is_for_logits_and_probabilities_only():
     want, got = noise(4, 1, 10), noise(4, 1, 10, seed=2)
     assert figures(want, got).kl is None
-    kl = figures(want, got, name="logits").kl
-    assert figures(want, got, logits=True).kl == kl
-    assert figures(softmax(want), softmax(got)).kl == pytest.approx(kl)
+    kl = figures(want, got, scores="logits").kl
+    assert figures(want, got, has_logits=True).kl == kl
+    assert figures(softmax(want), softmax(got), scores="distribution").kl == pytest.approx(kl)
 
 
 def test_masked_classes_are_no_error_and_nan_is_the_worst():
     want = noise(2, 1, 10)
     want[..., 3] = -np.inf
-    same = figures(want, want, logits=True)
+    same = figures(want, want, scores="logits")
     assert (same.sqnr_db, same.kl) == (MAX_DB, 0)
     assert figures(want, want * np.nan).sqnr_db == -MAX_DB
     assert figures(want, want[..., :4]).sqnr_db == -MAX_DB
@@ -352,13 +353,13 @@ def tflq(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("flag", "met", "missed"),
-    [("--min-sqnr", 20, 90), ("--max-kl", 1, 0), ("--min-agreement", 0.5, 1.1)],
+    [("--min-sqnr", 20, 90), ("--max-kl", 1, 0)],
 )
 def test_thresholds_fail_a_pipeline_and_still_give_the_figures(tflq, flag, met, missed):
     assert tflq(flag, met)[0] == 0
     code, out, err = tflq(flag, missed, "--json")
     assert (code, 20 < json.loads(out)["sqnr_db"] < 90) == (1, True)
-    assert f"misses {flag}" in err
+    assert f"misses {flag}" in err and f"misses {flag}" in json.loads(out)["error"]["message"]
 
 
 def test_the_command_writes_its_files_and_replaces_none(tflq, tmp_path):

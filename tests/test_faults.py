@@ -195,7 +195,9 @@ def test_float16_sources_at_the_ends_of_their_range(recipe):
 def test_stored_scales_are_those_of_the_algorithm_bit_for_bit():
     weights = Graph().weights(2, 64) / 1e7
     weights[:, 0] = [127 / 256, 127 * 2.6e-7]
-    stored = find(Quantizer(dense(weights)).quantize().to_bytes(), FC).operands[1].quantization
+    stored = (
+        find(Quantizer(dense(weights)).quantize(exact=True).to_bytes(), FC).operands[1].quantization
+    )
     assert stored.scale[0] == 1 / 256
     assert stored.scale.tobytes() == quantize_array(weights, 8, 0).params.scale.tobytes()
 

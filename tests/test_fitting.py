@@ -135,7 +135,6 @@ def tied_through_a_transpose():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-@pytest.mark.filterwarnings("ignore:the calibration data was not used")
 def test_a_tied_table_is_stored_once(model, recipe, algorithm):
     samples = inputs_for(model, indices_below=128)
     result = Quantizer(model).quantize(recipe, algorithm=algorithm, calibration=samples).to_bytes()

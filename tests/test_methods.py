@@ -14,8 +14,6 @@ from weight_models import WEIGHT_MODELS
 
 from tflite_quantizer import DataError, ModelError, Quantizer, Rule
 
-pytestmark = pytest.mark.filterwarnings("ignore:the calibration data was not used")
-
 RECOVERY, BOTH = "dequantized_weight_recovery", "HADAMARD_ROTATION+GPTQ"
 METHODS = ("MSE", "GPTQ", "AWQ", "HADAMARD_ROTATION", BOTH, "ADAQUANT")
 RULES = {

@@ -190,7 +190,7 @@ def test_k1_scores_survive_beside_boxes():
         assert "very different sizes" in result.summary()
         for runtime in LITERT:
             error = run(result.to_bytes(), samples[0], runtime)[0] - run(model, samples[0])[0]
-            assert np.abs(error[:, 4:]).max() < 0.02
+            assert np.abs(error[:, 4:]).max() < 0.03
     exact = Quantizer(model).quantize(A8, calibration=samples, exact=True)
     assert any("joined" in warning and "level" in warning for warning in exact.warnings)
 

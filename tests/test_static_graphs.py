@@ -1,5 +1,6 @@
 """Loops, branches, state and signatures under static recipes, and graphs made at random."""
 
+import re
 import warnings
 
 import numpy as np
@@ -225,7 +226,7 @@ def test_a_random_graph_runs_right_or_is_refused(seed):
         result = static(model, rules, samples, target, bool(rng.integers(2)), io=io)
     except QuantizerError as error:
         assert "fault in tflite-quantizer" not in str(error)
-        assert target != "cpu" or "nothing would be" in str(error) or "static recipe" in str(error)
+        assert target != "cpu" or re.search("nothing would be|static recipe|--io", str(error))
         return
     assert_no_round_trip(result)
     for runtime in RUNTIMES[target]:

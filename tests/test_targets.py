@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import warnings
 from pathlib import Path
 
 import flatbuffers
@@ -222,11 +223,20 @@ def test_an_open_batch_is_pinned_for_an_npu(model):
 
 
 def test_other_open_axes_are_refused_for_an_npu():
+    with pytest.raises(TargetError, match="shapes are chosen at run time"):
+        static(opened(chain(shape=(1, 4, 16)), 1), target="npu")
+
+
+@pytest.mark.parametrize("target", ["npu", *MICRO])
+def test_an_open_axis_that_an_op_multiplies_gets_its_true_length(target):
     g = Graph()
     rows = g.op("RESHAPE", [g.input([1, 4, 16]), [-1, 16]], [1, 16])  # Really four rows.
-    for model in (opened(chain(shape=(1, 4, 16)), 1), opened(g.outputs(layer(g, rows)).bytes())):
-        with pytest.raises(TargetError, match="shapes are chosen at run time"):
-            static(model, target="npu")
+    model = opened(g.outputs(layer(g, rows)).bytes())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", QuantizerWarning)
+        result = static(model, target=target)
+    assert interface(result)[1].shape[0] == 4
+    assert_close(model, result, 25, samples_for(model)[0], RUNTIMES[target])
 
 
 @pytest.mark.skipif(not shutil.which("vela"), reason="ethos-u-vela is not installed")

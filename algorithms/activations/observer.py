@@ -15,6 +15,9 @@ AVERAGE_MEMORY = 0.95  # Decay of the moving averages: higher is steadier but sl
 # standard deviations from the mean. Wider ranges clip less and round more coarsely. Round figures.
 CLIPPED_SHARE = 1e-4
 MIN_LEAP, MAX_LEAP = 4.0, 12.0
+# The same for unsettled channels. Chosen on the calibration data of four networks, with 16 to 32
+# samples calibrating and the others scoring.
+UNSETTLED_SHARE, UNSETTLED_LEAP = 1e-5, 30.0
 
 # A value's bin is its sign, its exponent and four more bits. Bins are thus at most 6% wide at any
 # magnitude, need no range in advance, and merge exactly.
@@ -36,6 +39,7 @@ class Channels:
     squares: Doubles
     count: int
     is_likely: bool = False  # Whether `low` and `high` have been widened already.
+    is_unsettled: bool = False  # Whether more samples would move the extremes much.
 
     @property
     def mean(self) -> Doubles:
@@ -62,8 +66,11 @@ class Channels:
         others = max(self.count - 1, 1)
         mean = (self.total - end) / others
         deviation = np.sqrt(np.maximum((self.squares - end**2) / others - mean**2, 1e-60))
-        leaps = np.minimum(np.abs(end - mean) / deviation, MAX_LEAP)
-        leap = np.quantile(leaps, max(1 - self.count * CLIPPED_SHARE, 0))
+        share, most = (
+            (UNSETTLED_SHARE, UNSETTLED_LEAP) if self.is_unsettled else (CLIPPED_SHARE, MAX_LEAP)
+        )
+        leaps = np.minimum(np.abs(end - mean) / deviation, most)
+        leap = np.quantile(leaps, max(1 - self.count * share, 0))
         reach: Doubles = max(leap, MIN_LEAP) * np.sqrt(self.variance)
         return self.mean + reach * (1 if end is self.high else -1)
 
@@ -92,6 +99,9 @@ class Observed:
     bins: NDArray[np.uint16] = field(default_factory=lambda: np.zeros(0, np.uint16))
     counts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     channels: Channels | None = None
+    # For the default range method. Neither is observed or saved: see `planning/unseen.py`.
+    needs_room: bool = False
+    keeps_extremes: bool = False
 
     @classmethod
     def spanning(cls, low: float, high: float, channels: Channels | None = None) -> "Observed":
@@ -124,50 +134,61 @@ class Observer:
         self._counts = np.zeros(BINS if histogram else 0, np.int64)
         self._wants_channels = channels
 
-    def observe(self, values: Floats) -> None:
+    def observe(self, values: Floats, *others: "Observer") -> None:
+        """`others` see the same values, at next to no further cost."""
         if not values.size:
             return
-        seen = self._seen
-        width = values.shape[-1] if self._wants_channels and values.ndim else 1
+        wants_channels = any(observer._wants_channels for observer in (self, *others))
+        width = values.shape[-1] if wants_channels and values.ndim else 1
         abreast = math.gcd(values.size // width, 1 << max((_WIDE_ROW // width).bit_length() - 1, 0))
         rows = values.reshape(-1, abreast * width)
         lows, highs = rows.min(axis=0), rows.max(axis=0)
         low, high = float(lows.min()), float(highs.max())
-        if self._wants_channels:
-            new = _channels(rows, lows, highs, width)
-            seen.channels = seen.channels.merged(new) if seen.channels else new
-            if not (seen.channels and values.ndim and math.isfinite(new.squares.sum())):
-                seen.channels, self._wants_channels = None, False
+        new = _channels(rows, lows, highs, width) if wants_channels else None
+        for observer in (o for o in (self, *others) if new and o._wants_channels):
+            observer._add_channels(new if values.ndim else None)
         if math.isnan(low):  # Fully masked rows give NaN that the model then discards.
-            self.observe(values[~np.isnan(values)])
+            self.observe(values[~np.isnan(values)], *others)
             return
-        seen.low, seen.high = min(seen.low, low), max(seen.high, high)
         unmasked = low
         if low <= MASK_LEVEL:
             unmasked = float(np.where(values > MASK_LEVEL, values, np.inf).min())
+        counts = _counted(values, np.concatenate([lows, highs])) if self._counts.size else 0
+        for observer in (self, *others):
+            observer._add_extremes(low, high, unmasked)
+            observer._counts += counts
+
+    def _add_channels(self, new: Channels | None) -> None:
+        seen = self._seen
+        seen.channels = seen.channels.merged(new) if seen.channels and new else new
+        if not (seen.channels and math.isfinite(seen.channels.squares.sum())):
+            seen.channels, self._wants_channels = None, False
+
+    def _add_extremes(self, low: float, high: float, unmasked: float) -> None:
+        seen = self._seen
+        seen.low, seen.high = min(seen.low, low), max(seen.high, high)
         seen.unmasked_low = min(seen.unmasked_low, unmasked)
         low, high = (end if abs(end) < 3e38 else 0.0 for end in (low, high))
         memory = AVERAGE_MEMORY if seen.samples else 0.0
         seen.average_low = memory * seen.average_low + (1 - memory) * low
         seen.average_high = memory * seen.average_high + (1 - memory) * high
         seen.samples += 1
-        if self._counts.size:
-            self._count(values, np.concatenate([lows, highs]))
-
-    def _count(self, values: Floats, extremes: Floats) -> None:
-        """Add to the histogram. A large tensor is subsampled, which would miss rare outliers, so
-        the `extremes` of its columns are counted too."""
-        some, step = thinned(values, MAX_COUNTED)
-        counts = _binned(some)
-        if step > 1:
-            rare = _binned(extremes)
-            counts[(counts == 1) & (rare > 0)] = 0  # Do not multiply a lone outlier by the step.
-            counts = np.maximum(counts * step, rare)
-        self._counts += counts
 
     def result(self) -> Observed:
         self._seen.bins, self._seen.counts = _sparse(self._counts)
         return self._seen
+
+
+def _counted(values: Floats, extremes: Floats) -> NDArray[np.intp]:
+    """The histogram. A large tensor is subsampled, which would miss rare outliers, so the
+    `extremes` of its columns are counted too."""
+    some, step = thinned(values, MAX_COUNTED)
+    counts = _binned(some)
+    if step > 1:
+        rare = _binned(extremes)
+        counts[(counts == 1) & (rare > 0)] = 0  # Do not multiply a lone outlier by the step.
+        counts = np.maximum(counts * step, rare)
+    return counts
 
 
 def _sparse(counts: NDArray[np.int64]) -> tuple[NDArray[np.uint16], NDArray[np.int64]]:

@@ -1,5 +1,6 @@
 """Ways to choose the range of an activation from what was observed."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,8 @@ PERCENTILE = 99.999  # Lower clips more outliers and rounds the rest more finely
 # and unseen data reaches further than the samples. A weight of 1 clipped the rare large outputs of
 # GELU, which cost a speech encoder 5 dB. The 8 itself is a round figure.
 CLIPPING_WEIGHT = 8.0
+# The extreme of this many normal values is near 3.9 deviations, the best end for an 8-bit grid.
+ENOUGH_VALUES, FEWEST_VALUES = 10_000, 16
 # The resolution of the searches, which trades time for precision. Round figures.
 _SHRINK = np.geomspace(1, 1 / 64, 64)  # Candidate ends, as fractions of the observed extreme.
 _ENTROPY_CELLS = 8  # Histogram cells for each quantization step.
@@ -71,6 +74,17 @@ def _mse(histogram: Histogram, levels: int) -> Range:
     error = CLIPPING_WEIGHT * (below[:, None] + above) + rounding
     i, j = np.unravel_index(np.argmin(error), error.shape)
     return float(lows[i]), float(highs[j])
+
+
+def with_room(seen: Observed, chosen: Range) -> Range:
+    """The extremes of few values fall short of those to come. For a normal distribution they grow
+    with the root of the logarithm of the count. An end at zero stays there."""
+    if not (seen.needs_room and 0 < (count := int(seen.counts.sum())) < ENOUGH_VALUES):
+        return chosen
+    growth = math.sqrt(math.log(ENOUGH_VALUES) / math.log(max(count, FEWEST_VALUES))) - 1
+    low, high = chosen
+    room = growth * (min(high, seen.high) - max(low, seen.low)) / (2 if seen.low * seen.high else 1)
+    return low - room * (seen.low < 0), high + room * (seen.high > 0)
 
 
 def _entropy(histogram: Histogram, levels: int) -> Range:

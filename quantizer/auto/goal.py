@@ -1,15 +1,15 @@
 """What a search is for."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
 
 from tflite_quantizer.execution.evaluator import Score
-from tflite_quantizer.execution.verdict import GATES, missed
+from tflite_quantizer.execution.gates import lacking, missed, read_gates
+from tflite_quantizer.utils.decibels import MAX_DB
 from tflite_quantizer.utils.errors import QuantizerError
 
+MAX_ERROR = 1e6  # Stands for NaN, which would not sort.
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
@@ -30,13 +30,9 @@ class Goal:
 
     @classmethod
     def of(cls, max_size: int | float | str | None, **floors: float | None) -> "Goal":
-        given = {name: limit for name, limit in floors.items() if limit is not None}
+        given = read_gates(**floors)
         if max_size is None and not given:
             raise QuantizerError(f"auto needs a goal: max_size, or one of {', '.join(floors)}")
-        if any(not isinstance(limit, Real) or math.isnan(limit) for limit in given.values()):
-            raise QuantizerError("a quality floor must be a number")
-        if not 0 <= given.get("min_agreement", 0) <= 1:
-            raise QuantizerError("min_agreement is a share from 0 to 1, such as 0.98")
         return cls(None if max_size is None else parse_size(max_size), given)
 
     def fits(self, size: int) -> bool:
@@ -44,17 +40,23 @@ class Goal:
 
     def is_met_by(self, score: Score) -> bool:
         """Whether the score clears the quality floors. `fits` checks the size."""
-        failed = dict(missed(score, self.floors))
-        if lacking := [name for name, value in failed.items() if value is None]:
-            raise QuantizerError(f"{lacking[0]} needs {GATES[lacking[0]][2]}")
-        return not failed
+        if lacks := lacking(score, self.floors):
+            raise QuantizerError(lacks[0])
+        return not missed(score, self.floors)
 
     def uses_kl(self, score: Score) -> bool:
         """Whether error is best measured as KL divergence, which ignores shifts of all logits."""
-        return "min_sqnr" not in self.floors and all(o.kl is not None for o in score.outputs)
+        judged = [output for output in score.outputs if output.kind != "state"]
+        is_asked = "max_kl" in self.floors
+        has_kl = (o.kl is not None and (is_asked or o.kind == "scores") for o in judged)
+        return "min_sqnr" not in self.floors and all(has_kl)
 
     def error(self, score: Score) -> float:
         """A figure that grows about in proportion to the noise of all layers together."""
+        if score.quality_db <= -MAX_DB:
+            return MAX_ERROR
         if self.uses_kl(score):
-            return sum(output.kl or 0 for output in score.outputs)
-        return sum(10 ** (-output.sqnr_db / 10) for output in score.outputs)
+            return sum(output.kl or 0 for output in score.outputs if output.kind != "state")
+        if "min_sqnr" in self.floors:
+            return sum(10 ** (-output.sqnr_db / 10) for output in score.outputs)
+        return sum(10 ** (-finding.quality_db / 10) for finding in score.findings)

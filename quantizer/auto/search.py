@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from tflite_quantizer.attempts import best_attempt, can_retry, first_attempt
 from tflite_quantizer.auto import allocation, menu
 from tflite_quantizer.auto.allocation import Allocation, Ladder
 from tflite_quantizer.auto.goal import Goal
@@ -15,19 +16,23 @@ from tflite_quantizer.calibration.calibrate import Calibration
 from tflite_quantizer.calibration.observation import observe
 from tflite_quantizer.comparison.diagnosis import Scopes
 from tflite_quantizer.comparison.trials import Trial
-from tflite_quantizer.data.samples import Call, first_calls
-from tflite_quantizer.execution.check import affordable
+from tflite_quantizer.data.doubts import doubts
+from tflite_quantizer.data.samples import Call
+from tflite_quantizer.execution.check import Checker, affordable
 from tflite_quantizer.execution.evaluator import Evaluator
+from tflite_quantizer.execution.findings import CLOSE_DB, DAMAGED_DB
 from tflite_quantizer.execution.metrics import Metric
-from tflite_quantizer.execution.verdict import GOOD_DB
+from tflite_quantizer.execution.runtime import RunError
 from tflite_quantizer.ops.macs import macs
-from tflite_quantizer.pipeline import LARGE_MACS, best_attempt, build, run, start
+from tflite_quantizer.pipeline import build, start
 from tflite_quantizer.planning.draft import Request
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.planning.storage import count_readers
+from tflite_quantizer.planning.unseen import anticipated
 from tflite_quantizer.recipe.loading import load_recipe
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.result import Quantized
+from tflite_quantizer.sections import run
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.errors import AccuracyError, DataError, RecipeError, TargetError
 from tflite_quantizer.utils.modelfile.writer import lay_out
@@ -43,6 +48,7 @@ MAX_PROBE_SAMPLES = 8  # Per sensitivity probe: more are steadier and slower.
 SIZE_ATTEMPTS = 4  # Builds to get under a size budget: more come closer and take longer.
 # A model on integer kernels wins even with this much more error, or this many more bytes.
 ERROR_TOLERANCE, SIZE_TOLERANCE = 1.1, 1.005
+LARGE_MACS = 10**10  # Beyond this many multiply-accumulates, a static build takes many seconds.
 SEARCHED = "search"
 # Plain recipes, which the search has to beat.
 NAMED_STATIC = ("static_wi8_ai8", "static_wi8_ai16")
@@ -74,8 +80,12 @@ class Search:
         self.request, self.calibration, self.goal = request, calibration, goal
         model, self.allows_float = request.source.model, not request.target.is_static_only
         self.calls, self.held_out = split(calibration.calls)
-        self.evaluator = Evaluator(model, self.held_out, metric=metric)
-        self.generator = ParamsGenerator(model, request.target, observe(model, self.calls))
+        if doubt := next(doubts(model, calibration.calls), None):
+            raise DataError(doubt)
+        self.evaluator = Evaluator(model, self.held_out, metric=metric, sequence=calibration.calls)
+        self.checker = Checker(model, request.target, self.calls, {})
+        seen = anticipated(model, observe(model, self.calls)[0], exact=False)
+        self.generator = ParamsGenerator(model, request.target, seen)
         self.scopes = Scopes(model)
         self.trials: dict[tuple[Rule, ...], Trial | None] = {}
         self.base = None if self.allows_float else Rule.static()
@@ -92,11 +102,11 @@ class Search:
             if has_slow and self.goal.max_size and not self._has_a_fair_result():
                 self._climb(Ladder(sensitivity, fast_only=False))
         for trial in self._ranked():
-            uses_data = any(rule.uses_data for rule in trial.rules)
-            step = log.step(f"build {trial.label!r} on all samples")
-            with suppress(AccuracyError), step as outcome:
-                request = replace(self.request, rules=trial.rules)
-                draft = run(request, self.calibration if uses_data else None)
+            with (
+                suppress(AccuracyError),
+                log.step(f"build {trial.label!r} on all samples") as outcome,
+            ):
+                draft = run(replace(self.request, rules=trial.rules), self.calibration)
                 if self.goal.fits((file := lay_out(draft.output)).size):
                     return (draft.plan, file), trial
                 outcome.append(f"rejected: {file.size:,} bytes are over the budget")
@@ -106,9 +116,9 @@ class Search:
         return [trial for trial in self.trials.values() if trial]
 
     def _ranked(self) -> list[Trial]:
-        """The trials that meet the goal, the best first."""
+        """The trials that meet the goal and are not badly damaged, the best first."""
         goal = self.goal
-        good = [t for t in self.done() if goal.fits(t.size) and goal.is_met_by(t.score)]
+        good = [t for t in self.done() if self._meets_goal(t) and t.score.quality_db >= DAMAGED_DB]
 
         def cost(trial: Trial) -> tuple[bool, float]:
             """The sort key. When two trials are nearly equal, the one on integer kernels wins."""
@@ -121,8 +131,11 @@ class Search:
 
         return sorted(good, key=cost)
 
+    def _meets_goal(self, trial: Trial) -> bool:
+        return self.goal.fits(trial.size) and self.goal.is_met_by(trial.score)
+
     def _has_a_fair_result(self) -> bool:
-        return any(trial.score.sqnr_db >= GOOD_DB for trial in self._ranked())
+        return any(trial.score.quality_db >= CLOSE_DB for trial in self._ranked())
 
     def _why_not(self) -> str:
         goal, done = self.goal, self.done()
@@ -134,7 +147,7 @@ class Search:
             best, what = min(fitting, key=lambda trial: goal.error(trial.score)), "the best model"
             what += " of that size" if goal.max_size else ""
         ruined = "every model that meets the goal is ruined"
-        why = ruined if self._ranked() else "the goal cannot be met"
+        why = ruined if any(map(self._meets_goal, done)) else "the goal cannot be met"
         size = f"{text.size(best.size)} ({best.size:,} bytes)"
         return f"{why}: {what} has {size}, {best.score.describe()}"
 
@@ -149,12 +162,22 @@ class Search:
         if rules not in self.trials:
             self.trials[rules] = None
             # Skip a recipe that does not apply. A target error before any success is fatal.
-            tolerated = (RecipeError, TargetError) if self.done() else (RecipeError,)
+            tolerated = (RecipeError, RunError, *[TargetError] * bool(self.done()))
             with suppress(*tolerated), log.step(f"trial {label!r}") as outcome:
                 draft = start(replace(self.request, rules=rules), self.generator, self.calls)
-                model = best_attempt(draft, only_to_improve=True).output
-                scores = self.evaluator.scores(model, parts=PARTS if self.goal.floors else 1)
-                is_safe, size = all(map(self.goal.is_met_by, scores)), lay_out(model).size
+                if can_retry(best := first_attempt(draft)):
+                    best, _ = best_attempt(
+                        draft, best, lambda d: self.checker.check(d.output, d.calls)
+                    )
+                count = len(self.held_out)
+                parts = [range(at, count, PARTS) for at in range(min(PARTS, count))]
+                scores = self.evaluator.scores(
+                    best.output, subsets=parts if self.goal.floors else ()
+                )
+                is_safe = (
+                    all(map(self.goal.is_met_by, scores)) and scores[0].quality_db >= DAMAGED_DB
+                )
+                size = lay_out(best.output).size
                 self.trials[rules] = Trial(label, rules, size, scores[0], is_safe)
                 outcome.append(f"{size:,} bytes, {scores[0].describe()}")
                 outcome += ["rejected: over the budget"] * (not self.goal.fits(size))
@@ -172,7 +195,8 @@ class Search:
 
     def _sensitivities(self, layers: Sequence[WeightGroup]) -> dict[WeightGroup, float]:
         model = self.request.source.model
-        evaluator = Evaluator(model, first_calls(affordable(model, self.calls), MAX_PROBE_SAMPLES))
+        calls = affordable(model, self.calls, least=1, most=MAX_PROBE_SAMPLES)
+        evaluator = Evaluator(model, calls, sequence=self.calls)
         generator = ParamsGenerator(model)  # Probes are weight-only, whatever the target.
 
         def probe(bundle: Sequence[WeightGroup]) -> float:

@@ -3,12 +3,14 @@
 import copy
 import os
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from tflite_quantizer.calibration import statistics as formats
 from tflite_quantizer.calibration.observation import observe
 from tflite_quantizer.calibration.statistics import Statistics
+from tflite_quantizer.data.array_files import rereadable
 from tflite_quantizer.data.samples import Call, DataLike, read_samples
 from tflite_quantizer.execution.runtime import require_runtime
 from tflite_quantizer.source import Source
@@ -26,15 +28,19 @@ class Calibration:
             isinstance(item, str | os.PathLike | Statistics) for item in given
         )
         items: list[Any] = [*given] if isinstance(given, list | tuple) and is_files else [given]
+        with ExitStack() as stack:
+            self._read([stack.enter_context(rereadable(item)) for item in items], is_files, limit)
+
+    def _read(self, items: list[Any], is_files: bool, limit: int | None) -> None:
         known = [self._as_statistics(item) for item in items]
         self.saved = [statistics for statistics in known if statistics]
         for statistics in self.saved:
-            statistics.bind(source)
+            statistics.bind(self.source)
         data = [item for item, statistics in zip(items, known, strict=True) if not statistics]
         self.fresh: list[Call] = []
         if data or not self.saved:
             require_runtime()
-            self.fresh = read_samples(data if is_files else data[0], source.model, limit)
+            self.fresh = read_samples(data if is_files else data[0], self.source.model, limit)
 
     @property
     def calls(self) -> Sequence[Call]:
@@ -45,8 +51,8 @@ class Calibration:
         parts = list(self.saved)
         if calls := self.fresh:
             with log.step(f"calibrate on {len(calls)} samples"):
-                seen = observe(self.source.model, calls, everything)
-            parts.append(Statistics.of(self.source, seen, calls, len(calls)))
+                seen, rest = observe(self.source.model, calls, everything)
+            parts.append(Statistics.of(self.source, seen, calls, len(calls), rest))
         return parts[0].merge(*parts[1:])
 
     def narrowed(self, source: Source, saved: list[Statistics], fresh: list[Call]) -> "Calibration":

@@ -17,38 +17,48 @@ from tflite_quantizer.utils.system.threads import read_ahead
 MAX_CHANNELS = 1 << 15  # A round figure.
 
 
-def observe(model: Model, calls: Sequence[Call], everything: bool = True) -> dict[Tensor, Observed]:
-    """Statistics by tensor. Without `everything`, only for inputs of weight ops, no histograms."""
+Seen = dict[Tensor, Observed]
+
+
+def observe(model: Model, calls: Sequence[Call], everything: bool = True) -> tuple[Seen, Seen]:
+    """Statistics by tensor: from all calls, and from those that are not held out.
+
+    Without `everything`, only for inputs of weight ops, and without histograms.
+    """
     sweeps = [Sweep(model, *pair) for pair in calls_by_subgraph(model, calls).items()]
-    seen: dict[Tensor, Observed] = {}
+    found: tuple[Seen, Seen] = {}, {}
     total = sum(len(sweep) * len(stage) for sweep in sweeps for stage in sweep.stages())
     with Progress("Calibrating", total, "op") as progress:
         for sweep in sweeps:
-            seen |= _observe_subgraph(sweep, everything, progress)
-    return seen
+            _observe_subgraph(sweep, everything, progress, found)
+    return found
 
 
-def _observe_subgraph(sweep: Sweep, everything: bool, progress: Progress) -> dict[Tensor, Observed]:
+def _observe_subgraph(
+    sweep: Sweep, everything: bool, progress: Progress, found: Sequence[Seen]
+) -> None:
     multiplied, by_channel = _around_weights(sweep.graph, find_constants(sweep.model))
-    seen: dict[Tensor, Observed] = {}
     for number, stage in enumerate(list(sweep.stages())):
         copies = {op.outputs[0]: op for op in stage if everything and _adds_nothing(op, by_channel)}
         observers = {
-            tensor: Observer(everything, tensor in by_channel)
+            tensor: [Observer(everything, tensor in by_channel) for _ in found]
             for tensor in _activations(stage, () if number else sweep.graph.inputs)
             if tensor not in copies and (everything or tensor in multiplied)
         }
         # Leave one core free to compute the histograms.
-        for values in read_ahead(sweep.values(observers), spare_cores=int(everything)):
-            for tensor, observer in observers.items():
-                observer.observe(values[tensor])
+        samples = read_ahead(sweep.values(observers), spare_cores=int(everything))
+        for call, values in zip(sweep.own_calls, samples, strict=True):
+            for tensor, (whole, *partial) in observers.items():
+                whole.observe(values[tensor], *([] if call.is_held_out else partial))
             progress.advance(len(stage))
-        results = ((tensor, observer.result()) for tensor, observer in observers.items())
-        seen |= {tensor: result for tensor, result in results if result.samples}
-        for copy, op in copies.items():
-            if original := seen.get(op.operands[0]):
-                seen[copy] = original if _keeps_channels(op) else replace(original, channels=None)
-    return seen
+        for at, seen in enumerate(found):
+            results = ((tensor, own[at].result()) for tensor, own in observers.items())
+            seen.update((tensor, result) for tensor, result in results if result.samples)
+            for copy, op in copies.items():
+                if original := seen.get(op.operands[0]):
+                    seen[copy] = (
+                        original if _keeps_channels(op) else replace(original, channels=None)
+                    )
 
 
 def _keeps_channels(op: Op) -> bool:

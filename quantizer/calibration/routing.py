@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tflite_quantizer.calibration.calibrate import Calibration
+from tflite_quantizer.calibration.observation import Seen
 from tflite_quantizer.calibration.statistics import Statistics
 from tflite_quantizer.data.samples import Call, DataLike
 from tflite_quantizer.source import Input, ModelSection, Source
@@ -43,25 +44,28 @@ class Routes:
         whole = Calibration(self.whole, data, limit)
         if len(self.sections) == 1:
             return whole.statistics()
-        parts = self._split(whole).values()
-        seen = {t: o for own in parts for t, o in own.statistics().bind(own.source).items()}
+        seen, rest = Seen(), Seen()
+        for own in self._split(whole).values():
+            seen |= (statistics := own.statistics()).bind(own.source)
+            rest |= statistics.without_held_out.bind(own.source)
         samples = sum(saved.samples for saved in whole.saved) + len(whole.fresh)
-        return Statistics.of(self.whole, seen, whole.calls, samples)
+        return Statistics.of(self.whole, seen, whole.calls, samples, rest)
 
     def _split(self, whole: Calibration) -> dict[ModelSection, Calibration]:
         if len(self.sections) == 1:
             return {self.sections[0]: whole}
         parts = {}
         for section in self.sections:
-            known = (
-                Statistics.of(section.source, s.bind(self.whole), own, len(own) or s.samples)
-                for s in whole.saved
-                for own in [self._own(section, s.calls)]
-            )
+            known = (self._share(section, statistics) for statistics in whole.saved)
             saved, fresh = [s for s in known if s.tensors], self._own(section, whole.fresh)
             if saved or fresh:
                 parts[section] = whole.narrowed(section.source, saved, fresh)
         return parts
+
+    def _share(self, section: ModelSection, whole: Statistics) -> Statistics:
+        own = self._own(section, whole.calls)
+        seen, rest = whole.bind(self.whole), whole.without_held_out.bind(self.whole)
+        return Statistics.of(section.source, seen, own, len(own) or whole.samples, rest)
 
     def _own(self, section: ModelSection, calls: Sequence[Call]) -> list[Call]:
         routed = ((call, *self.targets[_key(call.entry)]) for call in calls)

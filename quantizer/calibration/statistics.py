@@ -34,13 +34,25 @@ class Statistics:
     tensors: Mapping[TensorIndex, Observed]
     _model: Source | str  # Or its SHA-256, which takes a while and is seldom needed.
     calls: Sequence["Call"] = field(default=(), compare=False)
+    _without_held_out: "Statistics | None" = field(default=None, compare=False)
 
     @classmethod
     def of(
-        cls, source: Source, seen: Mapping[Tensor, Observed], calls: Sequence["Call"], samples: int
+        cls,
+        source: Source,
+        seen: Mapping[Tensor, Observed],
+        calls: Sequence["Call"],
+        samples: int,
+        without_held_out: Mapping[Tensor, Observed] | None = None,
     ) -> "Statistics":
         tensors = {place: seen[t] for place, t in _places(source.model).items() if t in seen}
-        return cls(samples, tensors, source, calls)
+        rest = cls.of(source, without_held_out, (), samples) if without_held_out else None
+        return cls(samples, tensors, source, calls, rest)
+
+    @property
+    def without_held_out(self) -> "Statistics":
+        """Blind to the calls that are held out for the check, while those are at hand."""
+        return self._without_held_out or self
 
     @property
     def model_sha256(self) -> str:
@@ -68,7 +80,10 @@ class Statistics:
                 tensors[place] = tensors[place].merged(seen) if place in tensors else seen
         parts = (self, *others)
         calls = [call for part in parts for call in part.calls]
-        return Statistics(sum(part.samples for part in parts), tensors, self._model, calls)
+        rest = None
+        if any(part._without_held_out for part in parts):
+            rest = self.without_held_out.merge(*(other.without_held_out for other in others))
+        return Statistics(sum(part.samples for part in parts), tensors, self._model, calls, rest)
 
     def save(self, path: StrPath, overwrite: bool = False) -> None:
         """Write a .npz archive, laid out as docs/calibration.md describes."""

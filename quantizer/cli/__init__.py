@@ -1,85 +1,24 @@
-"""The `tflq` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `tflq` command. Only light modules load before it has taken over the signals."""
 
-import argparse
-import importlib
-import json
 import sys
-import warnings
 from collections.abc import Sequence
 from functools import partial
 
-from absl.flags import argparse_flags
-
 from tflite_quantizer.cli import process
-from tflite_quantizer.utils.errors import QuantizerError, QuantizerWarning, unknown
-from tflite_quantizer.version import VERSION
-
-COMMANDS = {
-    "quantize": "quantize a model by a recipe",
-    "auto": "find the best model of a size, or the smallest of a quality",
-    "calibrate": "save the statistics of a model on sample inputs, or merge saved ones",
-    "compare": "show what quantization did to the outputs, and which layers hurt",
-    "inspect": "list a model's ops and scopes, or what a recipe would do to them",
-    "recipes": "list the named recipes, or print one",
-    "pack": "make a small download of a model, or of an update to one",
-    "unpack": "turn a pack back into a model",
-}
-
-
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse_flags.ArgumentParser(
-        prog="tflq",
-        description="Post-training quantization for TFLite/LiteRT models.",
-        inherited_absl_flags=None,
-    )
-    parser.add_argument("--version", action="version", version=f"tflq {VERSION}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
-        parser.error(unknown("command", argv[0], COMMANDS))
-    for name, purpose in COMMANDS.items():
-        command = commands.add_parser(
-            name, help=purpose, description=f"{purpose.capitalize()}.", inherited_absl_flags=None
-        )
-        if name in argv[:1]:  # The others' imports would only slow the start.
-            module = importlib.import_module(f"{__name__}.{name}")
-            module.add_arguments(command)
-            command.add_argument("--json", action="store_true", help="print one JSON object")
-            command.add_argument("-v", "--verbose", action="store_true", help="log each step")
-            command.set_defaults(run=module.run)
-    arguments: argparse.Namespace = parser.parse_args(list(argv) or ["--help"])
-    return arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return the exit status. Without `argv`, the process is ours to set up."""
     if argv is not None:
-        return _run(_parse(argv))
+        return _run(argv, owns_process=False)
     process.set_up()
-    arguments = _parse(sys.argv[1:])
-    if arguments.command == "compare" or getattr(arguments, "calibration", None):
-        return process.run_in_child(partial(_run, arguments))
-    return _run(arguments)
+    work = partial(_run, argv := sys.argv[1:], owns_process=True)
+    # Where a child must start afresh, it is worth its time only if LiteRT will run.
+    runs_model = "compare" in argv[:1] or any(word.startswith("--cal") for word in argv)
+    return process.run_in_child(work, argv) if process.CAN_FORK or runs_model else work()
 
 
-def _run(arguments: argparse.Namespace) -> int:
-    if arguments.verbose:
-        process.start_log()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("always", QuantizerWarning)
-            warnings.showwarning = lambda message, *_, **__: process.tell("warning", message)
-            output = arguments.run(arguments)
-        process.emit(json.dumps(output, allow_nan=False) if arguments.json else output, sys.stdout)
-    except QuantizerError as error:
-        process.tell("error", error)
-        return 1
-    except OSError as error:
-        process.tell("error", f"{error.filename}: {error.strerror}" if error.filename else error)
-        return 1
-    except MemoryError:
-        process.tell("error", "there is not enough memory for this model and its inputs")
-        return 1
-    except KeyboardInterrupt:
-        process.tell("error", "interrupted")
-        return 130
-    return 0
+def _run(argv: Sequence[str], owns_process: bool) -> int:
+    from tflite_quantizer.cli import commands
+
+    return commands.run(argv, owns_process)

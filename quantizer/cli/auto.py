@@ -1,10 +1,13 @@
 """`tflq auto`"""
 
 import argparse
+import json
+from contextlib import ExitStack
 from pathlib import Path
 
 from tflite_quantizer.api import Quantizer
 from tflite_quantizer.cli import options
+from tflite_quantizer.utils.system.files import atomic_output
 from tflite_quantizer.utils.text import printable
 
 
@@ -31,10 +34,14 @@ def run(arguments: argparse.Namespace) -> options.Output:
     options.check_outputs(written, arguments.overwrite, [arguments.model, *arguments.calibration])
     goal = options.keywords(arguments, "max_size", "min_sqnr", "min_agreement", "max_kl")
     result = quantizer.auto(arguments.calibration, samples=arguments.samples, **goal)
-    result.save(output, arguments.overwrite)
-    result.save_recipe(recipe, arguments.overwrite)
-    if arguments.html:
-        result.save_html(arguments.html, arguments.overwrite)
+    texts = {recipe: json.dumps(result.recipe, indent=2) + "\n"}
+    texts |= {arguments.html: result.to_html()} if arguments.html else {}
+    with ExitStack() as stack:  # No file takes its name before all are written.
+        for path, content in texts.items():
+            file = stack.enter_context(atomic_output(path, arguments.overwrite))
+            file.write(content.encode(errors="backslashreplace"))
+            file.flush()
+        result.save(output, arguments.overwrite)
     if arguments.json:
         return {"output": str(output), "recipe_file": str(recipe), **result.to_json()}
     others = (f"Wrote {printable(str(path))}" for path in written[1:])

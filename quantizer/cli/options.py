@@ -6,12 +6,23 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tflite_quantizer.execution.gates import GATES, flag
 from tflite_quantizer.targets.profile import DEFAULT_TARGET, target_names
 from tflite_quantizer.utils.errors import QuantizerError
 from tflite_quantizer.utils.system.files import StrPath, check_output
 
 Output = str | dict[str, Any]
 """What a command returns: text, or under --json an object."""
+
+GATE_NAMES = [name for name in GATES if name != "min_metric"]  # That one takes a function.
+
+
+class MissedGatesError(QuantizerError):
+    """The figures are most wanted just when a pipeline fails, so they are still printed."""
+
+    def __init__(self, message: str, output: Output) -> None:
+        super().__init__(message)
+        self.output = output
 
 
 def positive(word: str) -> int:
@@ -60,6 +71,14 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 def add_calibration(parser: argparse.ArgumentParser, required: bool = False) -> None:
     what = "samples (.npz, .npy, a recording, a folder), or statistics from `tflq calibrate`"
     add_files(parser, "--calibration", what, required=required)
+
+
+def add_gates(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("gates", "limits that the worst output must meet")
+    for name in GATE_NAMES:
+        group.add_argument(
+            flag(name), type=float, metavar="X", help=f"fail unless {GATES[name][0]} meets this"
+        )
 
 
 def output_path(given: str | None, model: Path, tag: str) -> Path:

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = f"how activation ranges are chosen: {', '.join(RANGE_METHODS)}"
     add("--ranges", metavar="METHOD", help=what)
     options.add_threads(parser)
+    options.add_gates(parser)
 
 
 def run(arguments: argparse.Namespace) -> options.Output:
@@ -33,7 +34,16 @@ def run(arguments: argparse.Namespace) -> options.Output:
     output = options.output_path(arguments.output, arguments.model, Path(arguments.recipe).stem)
     inputs = [arguments.model, arguments.recipe, *(arguments.calibration or ())]
     check_output(output, arguments.overwrite, inputs)
-    names = ("calibration", "samples", "algorithm", "ranges", "io", "tie", "exact")
+    names = (
+        "calibration",
+        "samples",
+        "algorithm",
+        "ranges",
+        "io",
+        "tie",
+        "exact",
+        *options.GATE_NAMES,
+    )
     result = quantizer.quantize(arguments.recipe, **options.keywords(arguments, *names))
     result.save(output, arguments.overwrite)
     if arguments.json:

@@ -85,7 +85,7 @@ def compare(
     Outputs are compared on the first `samples` of `data`, or without data on random inputs.
     Layers are compared on the first `layer_samples` of those; 0 leaves them out.
     `metric(expected, actual)` is averaged over the samples of each output. `logits` says whether
-    the outputs are logits, where their names do not. Of a container, the largest model
+    the outputs are logits, in place of a guess from the graph. Of a container, the largest model
     that the data has samples for is compared.
     """
     require_runtime()
@@ -96,12 +96,12 @@ def compare(
     given = open_input(float_model)
     found = {} if data is None else Routes(given).calibrations(data, samples)
     section = max(found or given.sections, key=lambda section: section.source.size)
-    before, after = section.source, _same_section(section, open_input(quantized_model))
+    before, after = section.source, _same_section(section, other := open_input(quantized_model))
     if data is None:
         calls = random_calls(before.model, after.model, samples or RANDOM_SAMPLES)
     elif not (calls := list(found[section].calls)):
         raise DataError("a comparison needs samples, and saved statistics hold none")
-    with thread_limit(threads):
+    with given.unchanged(), other.unchanged(), thread_limit(threads):
         comparison = compare_on(before, after, calls, layer_samples, metric, logits)
     return replace(comparison, random_inputs=data is None)
 

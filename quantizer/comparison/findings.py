@@ -8,6 +8,7 @@ from typing import Any
 from tflite_quantizer.comparison.layers import Layer
 from tflite_quantizer.execution.evaluator import Score
 from tflite_quantizer.execution.outputs import Speed
+from tflite_quantizer.execution.verdict import verdict_json
 from tflite_quantizer.recipe.json_format import rule_to_json
 from tflite_quantizer.recipe.matching import scope
 
@@ -58,6 +59,7 @@ class Findings:
         headline = ("sqnr_db", "kl", "agreement", "accuracy", "float_accuracy")
         return {
             **_finite({name: getattr(self.score, name) for name in headline}),
+            **verdict_json(self.score.findings),
             "samples": self.samples,
             "layer_samples": self.layer_samples,
             "random_inputs": self.random_inputs,

@@ -21,6 +21,7 @@ from tflite_quantizer.utils.system.scratch import scratch
 # Round figures, not tuned.
 CAP = 10.0  # Higher comes closer to plain SQNR, and lower weighs all rows and channels alike.
 HISTOGRAM_VALUES = 1 << 13  # Values binned from each sample: detail against speed.
+MAX_RATIO = 1e6  # Stands for a value that became zero ahead of a logarithm.
 _TILE = 1 << 16  # Values processed at a time, to stay in cache.
 
 
@@ -139,7 +140,7 @@ class Measured:
         low, high = self.segment.useful
         if self.segment.useful != EVERYTHING:
             expected, actual = expected.clip(low, high), actual.clip(low, high)
-        self.accumulated.add(expected, actual)
+        self.accumulated.add(*self._as_read(expected, actual))
         if ideal is None:
             return
         if (limits := self.coverage.limits) and expected.size and not gain:
@@ -148,5 +149,15 @@ class Measured:
             high = min(high, max(limits[1], float(expected.max())))
         if (low, high) != EVERYTHING:
             ideal = ideal.clip(low, high)
-        self.own.add(ideal, actual)
+        self.own.add(*self._as_read(ideal, actual))
         self.coverage.add(gain.apply(ideal) if gain else ideal)
+
+    def _as_read(self, expected: Array, actual: Array) -> tuple[Array, Array]:
+        """Ahead of a logarithm the relative error counts, which this gives as an absolute one."""
+        offset = self.segment.log_offset
+        if offset is None or expected.shape != actual.shape or not expected.min(initial=0) >= 0:
+            return expected, actual
+        level = float(expected.mean()) if expected.size else 0.0
+        with np.errstate(all="ignore"):
+            ratio = ((actual + offset) / (expected + offset)).clip(1 / MAX_RATIO, MAX_RATIO)
+            return np.full_like(expected, level), level * (1 + np.log(np.nan_to_num(ratio, nan=1)))

@@ -19,7 +19,7 @@ from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.utils.decibels import MAX_DB
 from tflite_quantizer.utils.graph.ir import Model, Op, Pending, Signature, Subgraph, Tensor
-from tflite_quantizer.utils.system.files import release
+from tflite_quantizer.utils.system.mapping import release
 
 EXACT_DB = 100.0  # Beyond this, the difference is float32's own rounding.
 

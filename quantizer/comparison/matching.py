@@ -27,6 +27,7 @@ class Segment:
     twin_ops: tuple[Op, ...]
     useful: Range  # Its readers cannot tell values beyond these bounds apart.
     input: tuple[Tensor, Range] | None  # An input of the model that it reads, if that gets a range.
+    log_offset: float | None  # If it feeds a logarithm or a divisor: what is added to it before.
 
     @property
     def is_rescaled(self) -> bool:
@@ -79,13 +80,36 @@ def find_segments(
     twins = {tensor: twins[tensor] for tensor in real if tensor in twins}
     ops, twin_ops = _ancestry(ours, twins), _ancestry(theirs, set(twins.values()))
     users = GraphIndex(other).users
+    readers = GraphIndex(graph).users
     inputs = {a: input_range(ports[a], users) for a in graph.inputs if a in ports}
 
     def segment(a: Tensor, b: Tensor) -> Segment:
         read = ((t, limits) for op in ops[a] for t in op.operands if (limits := inputs.get(t)))
-        return Segment(a, b, ops[a], twin_ops[b], bounds.needed(a), next(read, None))
+        return Segment(
+            a,
+            b,
+            ops[a],
+            twin_ops[b],
+            bounds.needed(a),
+            next(read, None),
+            _log_offset(a, readers, bounds),
+        )
 
     return [segment(*pair) for pair in twins.items()]
+
+
+def _log_offset(tensor: Tensor, users: Mapping[Tensor, list[Op]], bounds: Bounds) -> float | None:
+    offset = 0.0
+    while readers := users[tensor]:
+        op, row = readers[0], row_of(readers[0])
+        if row.domain and row.domain.is_strict and op.operand(row.domain.operand) is tensor:
+            return offset
+        terms = [bounds.constants[t].extent()[0] for t in op.operands if t in bounds.constants]
+        is_shift = terms and op.kind in ("ADD", "MAXIMUM")
+        if readers[1:] or not (is_shift or row.layout or op.kind == "RELU"):
+            break
+        tensor, offset = op.outputs[0], max([offset, *terms])
+    return None
 
 
 def input_range(tensor: Tensor, users: Mapping[Tensor, list[Op]]) -> Range | None:

@@ -9,7 +9,7 @@ from tflite_quantizer.data.samples import Call
 from tflite_quantizer.execution.pairing import counterpart
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.utils.errors import DataError
-from tflite_quantizer.utils.graph.codes import Array, from_real, real_range
+from tflite_quantizer.utils.graph.codes import Array, from_real, is_real, real_range
 from tflite_quantizer.utils.graph.index import GraphIndex
 from tflite_quantizer.utils.graph.ir import Model, Subgraph, Tensor
 from tflite_quantizer.utils.system.spool import Spool
@@ -34,13 +34,9 @@ def random_calls(model: Model, quantized: Model, count: int) -> list[Call]:
     return calls
 
 
-def _is_real(tensor: Tensor) -> bool:
-    return "FLOAT" in tensor.type or real_range(tensor) is not None
-
-
 def _draw(rng: np.random.Generator, tensor: Tensor, low: float, high: float) -> Array:
     values = np.asarray(rng.uniform(low, high, tensor.shape))
-    return from_real(values if _is_real(tensor) else np.floor(values), tensor)
+    return from_real(values if is_real(tensor) else np.floor(values), tensor)
 
 
 def _span(
@@ -48,7 +44,7 @@ def _span(
 ) -> tuple[float, float]:
     if tensor.type == "STRING":
         raise DataError(f"the input {quoted(name)} takes text; give samples with --data (data=)")
-    if _is_real(tensor):
+    if is_real(tensor):
         return real_range(tensor) or input_range(other, GraphIndex(other_graph).users) or (0, 1)
     if "mask" in name.lower():
         return 1, 1

@@ -11,7 +11,6 @@ from tflite_quantizer.execution.evaluator import Score
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.source import ModelSection, open_source
 from tflite_quantizer.utils import text
-from tflite_quantizer.utils.system.files import StrPath
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,12 +39,12 @@ class Trials:
         trials = [{"label": t.label, "bytes": t.size, **_figures(t.score)} for t in self.all]
         return {**_figures(self.chosen.score), "trials": trials}
 
-    def save_html(self, model: bytes, path: StrPath, overwrite: bool) -> None:
+    def to_html(self, model: bytes) -> str:
         errors = {t: (t.score.kl or 0) if self.uses_kl else t.score.sqnr_db for t in self.all}
         points = [Point(t.size, error, t.label, t is self.chosen) for t, error in errors.items()]
         comparison = compare_on(self.section.source, open_source(model), self.held_out)
         figure = "KL" if self.uses_kl else "SQNR in dB"
-        comparison.save_html(path, overwrite, points=points, figure=figure)
+        return comparison.to_html(points, figure)
 
 
 def _figures(score: Score) -> dict[str, float | None]:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from tflite_quantizer.comparison.findings import Findings, Side
 from tflite_quantizer.comparison.layers import Layer
-from tflite_quantizer.execution.verdict import DAMAGED_DB, verdict
+from tflite_quantizer.execution.findings import DAMAGED_DB
+from tflite_quantizer.execution.verdict import verdict
 from tflite_quantizer.recipe.json_format import rule_to_json
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.utils import text
@@ -42,6 +43,12 @@ def samples(comparison: Findings) -> str:
     return text.count(comparison.samples, "random sample" if comparison.random_inputs else "sample")
 
 
+def headline(comparison: Findings) -> str:
+    """What the verdict rests on."""
+    findings = comparison.score.findings
+    return findings[0].describe() if findings else decibels(comparison.sqnr_db)
+
+
 def integer_macs(side: Side) -> str:
     return "{static:.0%} static, {dynamic:.0%} dynamic".format(**side.mac_shares)
 
@@ -64,13 +71,13 @@ def in_order(comparison: Findings) -> list[Layer]:
 
 def breakdown(comparison: Findings) -> str:
     """Where a ruined model goes wrong, if the worst layer comes later: ops can amplify errors."""
-    layers = in_order(comparison) if comparison.sqnr_db < DAMAGED_DB else []
+    layers = in_order(comparison) if comparison.score.quality_db < DAMAGED_DB else []
     end = next((at for at, x in enumerate(layers, 1) if x.accumulated_sqnr_db < DAMAGED_DB), 0)
     suspect = min(layers[:end], key=lambda layer: layer.own_sqnr_db, default=None)
     if suspect is None or not suspect.cause or suspect is comparison.layers[0]:
         return ""
     return (
-        f"The signal is already under {DAMAGED_DB} dB at #{place(layers[end - 1])}. Start with "
+        f"The signal is already under {DAMAGED_DB:g} dB at #{place(layers[end - 1])}. Start with "
         f"{text.shorten(suspect.op, 32)} #{place(suspect)}, which adds the most error up to there."
     )
 
@@ -90,11 +97,14 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
 
 def output_table(comparison: Findings) -> list[list[str]]:
     """A heading, then the outputs from the worst on, without the columns that none has."""
-    outputs = sorted(comparison.score.outputs, key=lambda output: output.sqnr_db)
+    quality = {finding.output: finding.quality_db for finding in comparison.score.findings[::-1]}
+    outputs = sorted(
+        comparison.score.outputs, key=lambda o: (quality.get(o.name, MAX_DB), o.sqnr_db)
+    )
     columns = [["output", *(text.shorten(output.name, 40) for output in outputs)]]
     for key, (title, show) in _COLUMNS.items():
         # Top-1 agreement means nothing for outputs that are not class scores.
-        values = [None if key == "agreement" and o.kl is None else getattr(o, key) for o in outputs]
+        values = [getattr(o, key) if key != "agreement" or o.has_choice else None for o in outputs]
         if any(value is not None for value in values):
             columns.append([title, *("" if value is None else show(value) for value in values)])
     return [list(row) for row in zip(*columns, strict=True)]
@@ -102,8 +112,8 @@ def output_table(comparison: Findings) -> list[list[str]]:
 
 def summary(comparison: Findings, top: int) -> str:
     before, after = comparison.before, comparison.after
-    sqnr = comparison.sqnr_db
-    lines = [f"{verdict(sqnr)[1]}: {decibels(sqnr)} on {samples(comparison)}."]
+    sentence = verdict(comparison.score.quality_db)[1]
+    lines = [f"{sentence}: {headline(comparison)} on {samples(comparison)}."]
     lines += [RANDOM] * comparison.random_inputs
     outputs = output_table(comparison)
     lines += ["", *text.table(outputs, range(1, len(outputs[0]))), ""]

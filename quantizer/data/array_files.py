@@ -2,7 +2,10 @@
 
 import io
 import math
+import os
 import re
+import shutil
+import tempfile
 import warnings
 import zipfile
 import zlib
@@ -18,6 +21,7 @@ import numpy as np
 from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import DataError
 from tflite_quantizer.utils.graph.codes import Array
+from tflite_quantizer.utils.system.files import files_under
 
 SUFFIXES = (".npy", ".npz")
 _PREFIX_BYTES = 12  # Magic, version, and the length of the header.
@@ -138,7 +142,27 @@ def open_arrays(path: Path) -> Iterator[StoredArray | dict[str, StoredArray]]:
 
 def array_files(folder: Path) -> list[Path]:
     """In natural order, since stateful models take samples in sequence: 2 comes before 10."""
-    files = [f for f in folder.iterdir() if f.suffix.lower() in SUFFIXES and f.name[0] != "."]
+    files = [file for file in files_under(folder) if file.suffix.lower() in SUFFIXES]
     if not files:
         raise DataError(f"the folder {folder} holds no .npy or .npz file")
-    return sorted(files, key=lambda f: re.sub(r"[0-9]+", lambda n: n[0].zfill(20), f.name))
+    return sorted(
+        files, key=lambda f: [re.sub(r"[0-9]+", lambda n: n[0].zfill(20), p) for p in f.parts]
+    )
+
+
+@contextmanager
+def rereadable(item: object) -> Iterator[Any]:
+    """`item`, or for the path of a pipe that of a copy, since arrays are read out of order."""
+    if not isinstance(item, str | os.PathLike) or not Path(item).is_fifo():
+        yield item
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        with (
+            Path(item).open("rb") as pipe,
+            (copy := Path(folder, Path(item).name)).open("wb") as file,
+        ):
+            shutil.copyfileobj(pipe, file)
+        try:
+            yield copy
+        except DataError as error:
+            raise DataError(str(error).replace(str(copy), os.fspath(item))) from None

@@ -5,12 +5,13 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL, thinned
 from tflite_quantizer.data import binding, recording
 from tflite_quantizer.data.array_files import StoredArray, array_files, open_arrays
 from tflite_quantizer.data.binding import Shape
@@ -18,14 +19,42 @@ from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import DataError, expect_count, unknown
 from tflite_quantizer.utils.graph.codes import Array
 from tflite_quantizer.utils.graph.ir import Model, Signature
+from tflite_quantizer.utils.grouping import group_by
 from tflite_quantizer.utils.system.files import StrPath
 from tflite_quantizer.utils.system.spool import Parked, Spool
 
 LABELS = "labels"
+# A quarter of the samples is held out for the check, within these bounds. A small set spares half.
+# The finished model is calibrated on all of them, so more costs only time.
+MIN_HELD_OUT, MAX_HELD_OUT = 8, 32
+_GOLDEN = (5**0.5 - 1) / 2
 
 DataLike = StrPath | Array | Mapping[str, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
 Given = Array | StoredArray
 Feeds = Mapping[str, Any] | Sequence[Any]  # A value for each input, by name or by position.
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    """The values of one input in one sample, without those of a mask."""
+
+    low: float
+    high: float
+    mean: float
+    root_mean_square: float
+
+    @classmethod
+    def of(cls, values: Array) -> "Size | None":
+        if values.dtype.kind not in "biuf" or not values.size:
+            return None
+        if (low := float(values.min())) <= MASK_LEVEL and (low < -1e8 or values.max() <= 0):
+            return cls.of(values[values > MASK_LEVEL])
+        some = thinned(values, 1 << 12)[0].astype(np.float64)
+        return cls(low, float(values.max()), float(some.mean()), math.sqrt(some @ some / some.size))
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +64,18 @@ class Call:
     entry: Signature
     feeds: tuple[Parked, ...]
     label: Parked | None = None
+    sizes: tuple[Size | None, ...] = ()  # Of each input that holds numbers.
+    is_held_out: bool = False  # From the calibration of the model that the check scores.
+
+    @property
+    def peak(self) -> float:
+        return max((size.peak for size in self.sizes if size), default=0.0)
+
+    @property
+    def has_stored_shapes(self) -> bool:
+        return all(
+            f.shape == t.shape for f, (_, t) in zip(self.feeds, self.entry.inputs, strict=True)
+        )
 
     def load(self) -> list[Array]:
         return [value.load() for value in self.feeds]
@@ -48,7 +89,22 @@ def read_samples(data: DataLike, model: Model, limit: int | None = None) -> list
     if not reader.calls:
         inputs = ", ".join(repr(name) for name, _ in model.entry_points()[0].inputs)
         raise DataError(f"the data holds no samples for the input {inputs}")
-    return reader.calls
+    held_out = set[int]()
+    for own in group_by(reader.calls, lambda call: call.entry.key).values():
+        count = MIN_HELD_OUT if len(own) >= 2 * MIN_HELD_OUT else len(own) // (2 if own[7:] else 4)
+        held_out.update(map(id, spread_over(own, min(max(count, len(own) // 4), MAX_HELD_OUT))))
+    return [replace(call, is_held_out=id(call) in held_out) for call in reader.calls]
+
+
+def spread_over(calls: Sequence[Call], count: int) -> list[Call]:
+    """Up to `count` calls, one from each equal stretch of them. Its place in the stretch varies, so
+    that data which repeats with a period is not sampled at one phase."""
+    count = min(count, len(calls))
+    ends = [len(calls) * at // count for at in range(count + 1)] if count > 0 else []
+    stretches = enumerate(itertools.pairwise(ends), 1)
+    return [
+        calls[start + int((end - start) * (at * _GOLDEN % 1))] for at, (start, end) in stretches
+    ]
 
 
 def first_calls(calls: Sequence[Call], limit: int) -> list[Call]:
@@ -202,14 +258,16 @@ class _Reader:
             answers = _pieces(labels, (size // count,))
         for _ in range(room):
             try:
-                feeds = tuple(
-                    self.spool.park(binding.converted(next(stream), name, tensor), tensor)
+                values = {
+                    tensor: binding.converted(next(stream), name, tensor)
                     for stream, (name, tensor) in zip(streams, entry.inputs, strict=True)
-                )
+                }
             except DataError as error:
                 raise DataError(f"{self._place(entry)}: {error}") from None
-            label = next(answers)
-            self.calls.append(Call(entry, feeds, None if label is None else self.spool.park(label)))
+            feeds = tuple(self.spool.park(values[t], t) for _, t in entry.inputs)
+            sizes = tuple(Size.of(values[t]) for _, t in entry.inputs)
+            label = None if (answer := next(answers)) is None else self.spool.park(answer)
+            self.calls.append(Call(entry, feeds, label, sizes))
             self.counts[entry.key] += 1
 
 

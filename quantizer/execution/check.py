@@ -1,34 +1,220 @@
 """A run's check of its own result, on as many of its samples as it can afford."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
 
-from tflite_quantizer.data.samples import Call, first_calls
-from tflite_quantizer.execution.evaluator import Evaluator
-from tflite_quantizer.execution.verdict import Check, judge
+from tflite_quantizer.data.samples import Call, spread_over
+from tflite_quantizer.execution.evaluator import Evaluator, Score
+from tflite_quantizer.execution.findings import CLOSE_DB, DAMAGED_DB, Finding
+from tflite_quantizer.execution.gates import Gates, lacking, missed
+from tflite_quantizer.execution.outputs import START_SECONDS, Outputs, Run, as_shipped, isolated
+from tflite_quantizer.execution.runtime import RunError, micro_runtime
+from tflite_quantizer.execution.verdict import verdict, verdict_json
 from tflite_quantizer.ops.macs import macs
+from tflite_quantizer.targets.profile import Target
+from tflite_quantizer.utils import text
+from tflite_quantizer.utils.decibels import MAX_DB
+from tflite_quantizer.utils.errors import QuantizerError
 from tflite_quantizer.utils.graph.ir import Model
+from tflite_quantizer.utils.grouping import group_by
 from tflite_quantizer.utils.system import log
+from tflite_quantizer.utils.system.spool import Spool
 
-# More samples make the check's figure surer and the run slower. This work takes about a second.
-MAX_SAMPLES, MACS_TO_SPEND = 32, 10**10
+# More samples make the figures surer and the run slower. The budgets take about a second each.
+MIN_SAMPLES, MAX_SAMPLES = 8, 128
+MACS_TO_SPEND, VALUES_TO_SPEND, MICRO_MACS_TO_SPEND = 10**10, 10**7, 10**9
 INT16_COST = 30  # Measured: LiteRT's int16 kernels take 20 to 35 times as long as float.
+MIN_UNSEEN = 4  # Figures from fewer samples are mostly chance, so then all samples count.
+SPARE_DB = 5.0  # Retries cost speed, so an SQNR that is close may have a quality this much lower.
+MICRO_MACS_PER_SECOND = 10**7  # For the time limit. Its reference kernels do 50 times that.
 
 
-def affordable(quantized: Model, calls: Sequence[Call]) -> list[Call]:
-    products = (op for op in quantized.ops() if macs(op))
-    cost = sum(macs(op) * (INT16_COST if op.outputs[0].type == "INT16" else 1) for op in products)
-    return first_calls(calls, min(max(MACS_TO_SPEND // max(cost, 1), 1), MAX_SAMPLES))
+@dataclass(frozen=True)
+class Check:
+    """How a quantized model did. `output`, `sqnr_db` and `agreement` are of its worst output."""
+
+    samples: int
+    held_out: int  # Of those, how many it was neither calibrated on nor fitted to.
+    findings: tuple[Finding, ...]  # The worst first.
+    sqnr_db: float = -MAX_DB
+    agreement: float | None = None
+    margin_db: float = -MAX_DB  # The figure that retries try to raise.
+    missed: tuple[str, ...] = ()  # The user's gates.
+    runtime: str = "LiteRT"
+    is_of_held_out: bool = False  # Whether the figures leave the other samples out.
+
+    @property
+    def output(self) -> str:
+        return self.findings[0].output
+
+    @property
+    def quality_db(self) -> float:
+        return self.findings[0].quality_db
+
+    @property
+    def is_ruined(self) -> bool:
+        return self.quality_db < DAMAGED_DB
+
+    @property
+    def fails(self) -> bool:
+        return self.is_ruined or bool(self.missed)
+
+    @property
+    def is_good(self) -> bool:
+        return self.margin_db >= CLOSE_DB and not self.fails
+
+    def describe(self) -> str:
+        kind = {0: "calibration sample", self.samples: "held-out sample"}.get(self.held_out)
+        samples = text.count(self.samples, kind or "sample")
+        if self.is_of_held_out:
+            samples = f"the {self.held_out} held out of {samples}"
+        elif not kind:
+            samples += f", {self.held_out} of them held out"
+        where = f" on {samples}" + f", on {self.runtime}" * (self.runtime != "LiteRT")
+        return f"{self.findings[0].describe()}{where}. {verdict(self.quality_db)[1]}"
+
+    def to_json(self) -> dict[str, Any]:
+        names = ("samples", "held_out", "runtime", "output", "sqnr_db", "agreement", "is_ruined")
+        return {name: getattr(self, name) for name in names} | verdict_json(self.findings)
+
+
+def _cost(model: Model) -> int:
+    products = (op for op in model.ops() if macs(op))
+    return sum(macs(op) * (INT16_COST if op.outputs[0].type == "INT16" else 1) for op in products)
+
+
+def affordable(
+    model: Model, calls: Sequence[Call], least: int = MIN_SAMPLES, most: int = MAX_SAMPLES
+) -> list[Call]:
+    """For each signature, calls from all over the set, in their order. Held-out ones come first,
+    and those with the largest inputs next, since rare events tend to be among them."""
+    values = sum(tensor.size for entry in model.entry_points() for _, tensor in entry.outputs)
+    count = min(MACS_TO_SPEND // max(_cost(model), 1), VALUES_TO_SPEND // max(values, 1))
+    count, chosen = min(max(count, least), most), set[int]()
+    for own in group_by(calls, lambda call: call.entry.key).values():
+        held_out = spread_over([call for call in own if call.is_held_out], count)
+        largest = sorted(own, key=lambda call: -call.peak)[: count // 8]
+        others = spread_over([call for call in own if not call.is_held_out], count)
+        kept = dict.fromkeys(map(id, [*held_out, *largest]))
+        more = [call for call in others if id(call) not in kept]
+        chosen.update(islice(kept, count), map(id, spread_over(more, count - len(kept))))
+    return [call for call in calls if id(call) in chosen]
 
 
 class Checker:
-    def __init__(self, model: Model, quantized: Model, calls: Sequence[Call]) -> None:
-        with log.step("run the float model"):
-            self.evaluator = Evaluator(model, affordable(quantized, calls))
+    """Runs the float model for the first check, whose model also sets the number of samples."""
 
-    def check(self, quantized: Model) -> Check | None:
-        if not (evaluator := self.evaluator).has_outputs:
-            return None
+    def __init__(self, model: Model, target: Target, calls: Sequence[Call], gates: Gates) -> None:
+        self.model, self.target, self.gates = model, target, gates
+        self._sequence = _at_stored_batch(calls) if target.reads_stored_shapes else calls
+        self._originals = dict(zip(map(id, self._sequence), map(id, calls), strict=True))
+        self._all = calls
+        self._evaluator: Evaluator | None = None
+        self.calls: Sequence[Call] = ()
+
+    def check(self, quantized: Model, seen: Sequence[Call]) -> Check:
+        """`seen` are the calls that the model was calibrated on or fitted to."""
+        if self._evaluator is None:
+            self.calls = affordable(quantized, self._sequence)
+            with log.step(f"run the float model on {len(self.calls)} samples"):
+                self._evaluator = Evaluator(self.model, self.calls, sequence=self._sequence)
+        known = set(map(id, seen))
+        unseen = {n for n, c in enumerate(self.calls) if self._originals[id(c)] not in known}
+        return self._check(quantized, None, len(self.calls), unseen)
+
+    def confirm(self, finished: Model, rehearsed: Check) -> Check:
+        """The check of a model like the finished one, unless the finished one does worse. Where
+        runs are costly, two samples must do to show that nothing broke."""
+        is_costly = _cost(finished) * MIN_SAMPLES > 10 * MACS_TO_SPEND
+        check = (
+            self._check(finished, as_shipped, 2, ())
+            if is_costly
+            else self.check(finished, self._all)
+        )
+        is_worse = check.is_ruined > rehearsed.is_ruined
+        if is_costly:
+            return check if is_worse and check.quality_db < DAMAGED_DB / 2 else rehearsed
+        return (
+            replace(check, held_out=0) if is_worse or check.fails > rehearsed.fails else rehearsed
+        )
+
+    def on_target(self, finished: Model, check: Check) -> tuple[Check, str]:
+        """The worse of `check` and one on the target's own runtime, and what to say about that."""
+        if self.target.runtime != "micro":
+            return check, ""
+        count = min(
+            MICRO_MACS_TO_SPEND // (work := sum(map(macs, finished.ops())) + 1), len(self.calls)
+        )
+        is_plain = all(call.entry.subgraph == 0 and call.has_stored_shapes for call in self.calls)
+        obstacles = {
+            "the package tflite-micro is not installed": micro_runtime() is None,
+            "the model has custom ops": any(op.custom_code for op in finished.ops()),
+            "it runs only the main subgraph, at its stored shapes": not is_plain,
+            "the model is too large for its reference kernels": not count,
+        }
+        if why := next((text for text, holds in obstacles.items() if holds), None):
+            return check, f"Not checked on TFLite Micro: {why}."
+
+        def run(model: Model, calls: Sequence[Call]) -> Outputs:
+            seconds = 2 * START_SECONDS + len(calls) * (work / MICRO_MACS_PER_SECOND + 0.1)
+            return isolated(model, calls, seconds, on_micro=True)
+
+        own = replace(self._check(finished, run, count, ()), runtime="TFLite Micro")
+        if own.is_ruined > check.is_ruined:
+            return own, ""
+        return check, f"Checked: {own.describe()}."
+
+    def _check(self, model: Model, run: Run | None, count: int, unseen: Collection[int]) -> Check:
+        """On the first `count` calls."""
+        assert self._evaluator is not None
+        count = min(count, len(self.calls))
+        subsets = [unseen] if MIN_UNSEEN <= len(unseen) < count else []
         with log.step("check") as outcome:
-            check = judge(evaluator.scores(quantized)[0], evaluator.model, len(evaluator.calls))
-            outcome.append(check.describe() if check else "no output to judge")
+            try:
+                first = (lambda m, calls: run(m, calls[:count])) if run else None
+                scores = self._evaluator.scores(model, first, subsets)
+            except RunError as error:
+                check = Check(count, len(unseen), (Finding("", "run", -MAX_DB, str(error)),))
+            else:
+                # The held-out samples speak, unless only the others show a ruin.
+                hides_ruin = scores[0].quality_db < DAMAGED_DB <= scores[-1].quality_db
+                is_unseen = bool(subsets) and not hides_ruin
+                check = self._judged(scores[-is_unseen], count, len(unseen))
+                margin = (
+                    _margin(scores[0]) + _margin(scores[-is_unseen])
+                ) / 2  # Steadier than either.
+                check = replace(check, is_of_held_out=is_unseen, margin_db=margin)
+            outcome.append(check.describe())
         return check
+
+    def _judged(self, score: Score, samples: int, held_out: int) -> Check:
+        if lacks := lacking(score, self.gates):
+            raise QuantizerError(lacks[0])
+        worst = next(output for output in score.outputs if output.name == score.findings[0].output)
+        agreement = worst.agreement if worst.has_choice else None
+        gates = tuple(missed(score, self.gates))
+        return Check(samples, held_out, score.findings, worst.sqnr_db, agreement, missed=gates)
+
+
+def _margin(score: Score) -> float:
+    if score.quality_db < DAMAGED_DB:
+        return score.quality_db
+    signals = (o for o in score.outputs if o.kind in ("scores", "regression", "join") and o.cosine)
+    return min([score.quality_db + SPARE_DB, *(output.sqnr_db for output in signals)])
+
+
+def _at_stored_batch(calls: Sequence[Call]) -> list[Call]:
+    """For a target that pins an open batch: larger batches are cut to the stored size."""
+    spool = Spool()
+
+    def cut(call: Call) -> Call:
+        feeds = list(call.feeds)
+        for at, (_, tensor) in enumerate(call.entry.inputs):
+            if tensor.signature[:1] == (-1,) and math.prod(feeds[at].shape[:1]) > tensor.shape[0]:
+                feeds[at] = spool.park(feeds[at].load()[: tensor.shape[0]])
+        return replace(call, feeds=tuple(feeds))
+
+    return [call if call.has_stored_shapes else cut(call) for call in calls]

@@ -1,20 +1,30 @@
-"""The ways to get a model's outputs: a stage at a time in bounded memory, or whole and timed."""
+"""The ways to get a model's outputs: whole, a stage at a time, timed, or under a time limit."""
 
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tflite_quantizer.data.samples import Call
-from tflite_quantizer.execution.runtime import RunError, Runner
+from tflite_quantizer.execution.runtime import MicroRunner, RunError, Runner
 from tflite_quantizer.execution.sweep import Sweep
 from tflite_quantizer.source import Source
 from tflite_quantizer.utils.graph.codes import Array, to_real
 from tflite_quantizer.utils.graph.ir import Model, Op
+from tflite_quantizer.utils.modelfile.writer import lay_out
+from tflite_quantizer.utils.system.child import arrays_from_child
 from tflite_quantizer.utils.system.progress import Progress
 
 Outputs = Iterator[tuple[int, int, Array]]
 """The number of a call, that of an output of its signature, and its values as real numbers."""
+Run = Callable[[Model, Sequence[Call]], Outputs]
+
+MAX_WHOLE_BYTES = 64 << 20  # A larger model runs in stages, so that memory does not follow it.
+# The time that a model with loops gets: a few seconds to start, and this many times the float
+# model's. The slowest kernels that we choose take 35 times as long as float.
+START_SECONDS, MAX_SLOWDOWN = 3, 100
 
 
 def in_stages(model: Model, calls: Sequence[Call]) -> Outputs:
@@ -30,6 +40,69 @@ def in_stages(model: Model, calls: Sequence[Call]) -> Outputs:
                         yield number, index, to_real(values[tensor], tensor)
 
 
+def _whole(
+    runner: Runner | MicroRunner,
+    model: Model,
+    calls: Sequence[Call],
+    feeds: Iterable[Sequence[Array]],
+    seconds: list[float],
+) -> Outputs:
+    """Appends the time of each call to `seconds`."""
+    with Progress("Running", len(calls), "sample") as progress:
+        for number, (call, values) in enumerate(zip(calls, feeds, strict=True)):
+            entry, graph = call.entry, model.subgraphs[call.entry.subgraph]
+            inputs, outputs = ([t for _, t in side] for side in (entry.inputs, entry.outputs))
+            # Without a signature, a runner goes by the subgraph's order.
+            has_names = entry.key and isinstance(runner, Runner)
+            order = (inputs, outputs) if has_names else (graph.inputs, graph.outputs)
+            given, start = dict(zip(inputs, values, strict=True)), time.perf_counter()
+            try:
+                results = runner.run(entry, [given[tensor] for tensor in order[0]])
+            except RunError as error:
+                raise RunError(f"sample {number}: {error}") from None
+            seconds.append(time.perf_counter() - start)
+            made = dict(zip(order[1], results, strict=True))
+            yield from ((number, at, to_real(made[t], t)) for at, t in enumerate(outputs))
+            progress.advance()
+
+
+def as_shipped(model: Model, calls: Sequence[Call]) -> Outputs:
+    """The very file that would be written, unless it is large."""
+    if model.constant_bytes() > MAX_WHOLE_BYTES:
+        return in_stages(model, calls)
+    return _whole(Runner(model), model, calls, map(Call.load, calls), [])
+
+
+def isolated(
+    model: Model, calls: Sequence[Call], seconds: float, on_micro: bool = False
+) -> Outputs:
+    """In a process of its own, since nothing else stops a loop or survives an abort."""
+    # The child must not read our temporary files, whose positions it would move.
+    content, feeds = lay_out(model).to_bytes(), [call.load() for call in calls]
+
+    def work() -> Iterator[Array]:
+        runner = MicroRunner(content, model) if on_micro else Runner(content)
+        for number, index, values in _whole(runner, model, calls, feeds, []):
+            yield from (np.array([number, index]), values)
+
+    try:
+        arrays = arrays_from_child(work, seconds)
+        yield from ((int(place[0]), int(place[1]), next(arrays)) for place in arrays)
+    except ChildProcessError as error:
+        raise RunError(str(error)) from None
+
+
+def limited(float_seconds: float) -> Run:
+    """`as_shipped`, and under a time limit if the model has a loop, which might never end."""
+
+    def run(model: Model, calls: Sequence[Call]) -> Outputs:
+        if any(op.kind in ("WHILE", "STABLEHLO_WHILE") for op in model.ops()):
+            return isolated(model, calls, START_SECONDS + MAX_SLOWDOWN * float_seconds)
+        return as_shipped(model, calls)
+
+    return run
+
+
 @dataclass(frozen=True)
 class Speed:
     """`builtin_ops` are the ops of the main subgraph that XNNPACK did not take."""
@@ -39,7 +112,7 @@ class Speed:
 
 
 class TimedRun:
-    """Runs a whole model as an application would. `speed` is set once all outputs are taken."""
+    """Runs a whole model as an application would. `speed` is set by the first run."""
 
     speed: Speed
 
@@ -49,22 +122,10 @@ class TimedRun:
         self._file = source.path or (content if isinstance(content, bytes) and is_whole else None)
 
     def __call__(self, model: Model, calls: Sequence[Call]) -> Outputs:
-        runner, seconds = Runner(self._file or model), []
-        with Progress("Running", len(calls), "sample") as progress:
-            for number, call in enumerate(calls):
-                entry, graph = call.entry, model.subgraphs[call.entry.subgraph]
-                inputs, outputs = ([t for _, t in side] for side in (entry.inputs, entry.outputs))
-                # Without a signature, the runner goes by the subgraph's order.
-                order = (inputs, outputs) if entry.key else (graph.inputs, graph.outputs)
-                feeds, start = dict(zip(inputs, call.load(), strict=True)), time.perf_counter()
-                try:
-                    results = runner.run(entry, [feeds[tensor] for tensor in order[0]])
-                except RunError as error:
-                    raise RunError(f"sample {number}: {error}") from None
-                seconds.append(time.perf_counter() - start)
-                made = dict(zip(order[1], results, strict=True))
-                yield from ((number, at, to_real(made[t], t)) for at, t in enumerate(outputs))
-                progress.advance()
+        runner, seconds = Runner(self._file or model), list[float]()
+        yield from _whole(runner, model, calls, map(Call.load, calls), seconds)
+        if hasattr(self, "speed"):
+            return
         ops, left = model.subgraphs[0].ops, runner.builtin_ops()
         builtin = None if left is None else tuple(ops[at] for at in left if at < len(ops))
         # The first run pays for setting up, so it counts only if there is no other.

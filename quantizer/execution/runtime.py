@@ -1,5 +1,6 @@
 """The one adapter to LiteRT, which is an optional package."""
 
+import importlib
 import warnings
 from collections.abc import Sequence
 from functools import cache
@@ -42,6 +43,8 @@ class Runner:
         litert = require_runtime()
         if isinstance(model, Model):
             model = lay_out(model).to_bytes()
+        elif isinstance(model, Path) and not str(model).isprintable():  # LiteRT takes only UTF-8.
+            model = model.read_bytes()
         given = {"model_path": str(model)} if isinstance(model, Path) else {"model_content": model}
         try:
             with warnings.catch_warnings():
@@ -124,6 +127,31 @@ class Runner:
                     delegated.add(node["index"])
                     walk_back([] if value in edges else [value], edges)
         return [node["index"] for node in ops if node["index"] not in delegated]
+
+
+@cache
+def micro_runtime() -> Any:
+    """TFLite Micro's Python module, or None if it is not installed."""
+    try:
+        return importlib.import_module("tflite_micro").runtime
+    except (ImportError, AttributeError):
+        return None
+
+
+class MicroRunner:
+    """The main subgraph on TFLite Micro's reference kernels, which abort on some models."""
+
+    def __init__(self, content: bytes, model: Model) -> None:
+        computed = sum(8 * tensor.size + 256 for tensor in model.tensors() if tensor.data is None)
+        arena = min(2 * len(content) + computed + (1 << 20), 1 << 30)
+        self._interpreter = micro_runtime().Interpreter.from_bytes(content, arena_size=arena)
+        self._outputs = range(len(model.subgraphs[0].outputs))
+
+    def run(self, entry: Signature, feeds: Sequence[Array]) -> list[Array]:
+        for index, value in enumerate(feeds):
+            self._interpreter.set_input(np.array(value), index)
+        self._interpreter.invoke()
+        return [self._interpreter.get_output(index) for index in self._outputs]
 
 
 def _first_line(error: Exception) -> str:

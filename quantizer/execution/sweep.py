@@ -115,7 +115,7 @@ class Sweep:
         self._last_read = {t: at for at, op in enumerate(self._ops) for t in op.operands}
         self._made_at |= {t: at for t, at in self._last_read.items() if t.is_variable}
         self._next = 0
-        own = (call for call in calls if call.entry.subgraph == index)
+        own = self.own_calls = [call for call in calls if call.entry.subgraph == index]
         # For each sample, the values that later ops read.
         self._live = [dict(zip((t for _, t in c.entry.inputs), c.feeds, strict=True)) for c in own]
         # Variables tie the end of one call to the start of the next, so the graph stays whole.

@@ -18,7 +18,7 @@ from tflite_quantizer.utils.errors import ModelError
 from tflite_quantizer.utils.graph import sparse
 from tflite_quantizer.utils.graph.ir import Model, Op, Pending, Quantization, Sink, Tensor
 from tflite_quantizer.utils.modelfile.schema import numpy_type
-from tflite_quantizer.utils.system.files import release
+from tflite_quantizer.utils.system.mapping import HUGE_PAGE, release
 from tflite_quantizer.utils.system.threads import Task
 from tflite_quantizer.utils.text import quoted
 
@@ -53,6 +53,12 @@ class Constant:
     origin: Tensor
     shape: Shape
     transposes: tuple[tuple[Shape, Shape], ...] = ()
+    codes: Tensor | None = None  # If a QUANTIZE rounds the stored floats first: its result.
+
+    @property
+    def grid(self) -> Quantization | None:
+        """That the values lie on, as after quantization-aware training."""
+        return (self.codes or self.origin).quantization
 
     @property
     def size(self) -> int:
@@ -67,7 +73,7 @@ class Constant:
     def key(self) -> Hashable:
         """Equal for constants with the same values in the same order."""
         layout = id(self.origin) if self.is_sparse or self.origin.quantization else self.origin.type
-        return (self.storage, layout, self.size, self.transposes)
+        return (self.storage, layout, self.size, self.transposes, self.codes)
 
     @property
     def is_sparse(self) -> bool:
@@ -76,7 +82,7 @@ class Constant:
     @property
     def is_view(self) -> bool:
         """Whether `load` is free, and gives the values in the order of the file."""
-        is_stored = isinstance(self.origin.data, np.ndarray) and not self.origin.quantization
+        is_stored = isinstance(self.origin.data, np.ndarray) and not self.grid
         return is_stored and not (self.transposes or self.is_sparse)
 
     @property
@@ -102,8 +108,8 @@ class Constant:
                 values = sparse.densify(stored, origin.shape, origin.extra["sparsity"])
             except (LookupError, TypeError, ValueError):
                 raise ModelError(f"the sparse tensor {quoted(origin.name)} is damaged") from None
-        if origin.quantization:
-            values = _dequantized(values.reshape(origin.shape), origin.quantization)
+        if grid := self.grid:
+            values = _dequantized(values.reshape(origin.shape), grid, self.codes)
         for shape, order in self.transposes:
             values = values.reshape(shape).transpose(order)
         if not self.is_view:
@@ -145,17 +151,30 @@ class Constant:
     def sample(self, count: int, axis: int = 0) -> Floats:
         """Up to `count` slices from all along an axis, as rows."""
         values = np.moveaxis(self.load(), axis, 0)
-        picked = values[:: -(-len(values) // count)].astype(np.float32)
-        release(values)
+        some = values[:: -(-len(values) // count)]
+        picked = np.empty(some.shape, np.float32)
+        # Each row of a large file maps a huge page, so it is handed back before the next.
+        for at in (
+            range(len(some)) if axis == 0 and values.nbytes > 8 * HUGE_PAGE else [slice(None)]
+        ):
+            picked[at] = some[at]
+            release(some[at])
         return picked.reshape(len(picked), -1)
 
 
-def _dequantized(codes: NDArray[Any], given: Quantization) -> NDArray[np.float32]:
+def _dequantized(
+    codes: NDArray[Any], given: Quantization, like: Tensor | None
+) -> NDArray[np.float32]:
+    """With `like`, the codes are floats that have yet to be rounded to its type."""
     scale, zero_point = np.asarray(given.scale), np.asarray(given.zero_point)
     grid = [scale.size if axis == given.axis else 1 for axis in range(codes.ndim)]
     shape = grid if scale.size > 1 else ()
-    steps = codes - zero_point.reshape(shape).astype("f4")
-    with np.errstate(over="ignore", invalid="ignore"):  # Callers refuse what is not finite.
+    with np.errstate(all="ignore"):  # Callers refuse what is not finite.
+        if like:
+            ratios, limits = codes / scale.reshape(shape), np.iinfo(like.type.lower())
+            rounded = np.trunc(ratios + np.copysign(np.float32(0.5), ratios))
+            codes = (rounded + zero_point.reshape(shape).astype("f4")).clip(limits.min, limits.max)
+        steps = codes - zero_point.reshape(shape).astype("f4")
         values: NDArray[np.float32] = steps * scale.reshape(shape)
     return values
 
@@ -202,8 +221,12 @@ def is_layout(op: Op) -> bool:
 
 def _after(op: Op, source: Constant) -> Constant | None:
     (output,) = op.outputs
+    if op.kind == "QUANTIZE":
+        is_plain = not (source.transposes or source.grid) and source.origin.shape == output.shape
+        is_rounded = is_plain and output.quantization and _is_readable(output)
+        return replace(source, codes=output) if is_rounded else None
     widens = output.type in ("FLOAT32", source.origin.type) and not output.quantization
-    if source.origin.quantization and op.kind == "CAST":
+    if source.grid and op.operands[0].quantization and op.kind == "CAST":
         return None  # It reads the codes.
     if not widens or output.size != source.size or min(output.signature, default=0) < 0:
         return None
@@ -213,7 +236,9 @@ def _after(op: Op, source: Constant) -> Constant | None:
         order = tuple(axis % len(source.shape) for axis in given if source.shape)
         if sorted(order) == list(range(len(source.shape))):
             shape = tuple(source.shape[axis] for axis in order)
-            return Constant(source.origin, shape, (*source.transposes, (source.shape, order)))
+            return replace(
+                source, shape=shape, transposes=(*source.transposes, (source.shape, order))
+            )
     return None
 
 

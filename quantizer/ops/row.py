@@ -87,6 +87,7 @@ class OpRow:
     compares: bool = False
     calls: bool = False  # It hands its operands to a subgraph, as raw bytes.
     uses_variable: bool = False
+    selects: bool = False  # Its outputs list elements in an order that their values decide.
 
     @property
     def is_convolution(self) -> bool:

@@ -154,7 +154,7 @@ OPS: dict[str, OpRow] = {
     "MINIMUM": mover(a8=2, a16=4, inputs="**", values=TWO),
     "REDUCE_MAX": mover(a8=2, a16=3, inputs="**", copies="largest"),
     "REDUCE_MIN": mover(a8=2, a16=3, inputs="**"),
-    "TOPK_V2": mover(a8=2, a16=3, inputs="**", outputs=(2, 2)),
+    "TOPK_V2": mover(a8=2, a16=3, inputs="**", outputs=(2, 2), selects=True),
     "MAX_POOL_2D": pool(scale="same", a8=2, a16=3, copies="largest", gain="first"),
     "AVERAGE_POOL_2D": pool(scale="same", a8=2, a16=3, gain="first"),
     "RESIZE_BILINEAR": unary(scale="same", a8=2, a16=4, inputs="**", shape_operand=1, gain="first"),
@@ -181,7 +181,7 @@ OPS: dict[str, OpRow] = {
     "STABLEHLO_COMPOSITE": call(inputs="", options="StableHLOCompositeOptions"),
 
     # These have no kernel for integer activations.
-    "QUANTIZE": OpRow(inputs="*"),
+    "QUANTIZE": OpRow(inputs="*", layout="same order"),
     "DEQUANTIZE": OpRow(inputs="*", layout="same order"),
     "DENSIFY": unary(layout="same order"),
     "SIN": unary(),
@@ -191,7 +191,9 @@ OPS: dict[str, OpRow] = {
     "ADD_N": unary(max_inputs=MANY, values=slice(None)),
     "L2_POOL_2D": pool(),
     "RANGE": OpRow(shape_operand=1),
-    "WHERE": OpRow(shape_operand=0),
+    "WHERE": OpRow(shape_operand=0, selects=True),
+    "NON_MAX_SUPPRESSION_V4": OpRow(selects=True),
+    "NON_MAX_SUPPRESSION_V5": OpRow(selects=True),
     "UNIQUE": OpRow(shape_operand=0),
     "VAR_HANDLE": OpRow(inputs=""),
     "CALL_ONCE": OpRow(inputs="", outputs=(0, 0), options="CallOnceOptions"),
@@ -199,6 +201,8 @@ OPS: dict[str, OpRow] = {
 # fmt: on
 
 UNKNOWN = OpRow()
+# The custom op that ends most detectors. Its outputs are boxes, classes, scores and their count.
+DETECTION_OP = "TFLite_Detection_PostProcess"
 
 
 def row_of(op: Op) -> OpRow:
@@ -207,3 +211,7 @@ def row_of(op: Op) -> OpRow:
 
 def fused_activation(op: Op) -> int:
     return int(op.options.get("fused_activation_function", NO_ACTIVATION))
+
+
+def selects(op: Op) -> bool:
+    return row_of(op).selects or op.custom_code == DETECTION_OP

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tflite_quantizer.packs.format import damaged
-from tflite_quantizer.utils.system.files import Bytes
+from tflite_quantizer.utils.system.mapping import Bytes
 
 STRATEGIES = (zlib.Z_HUFFMAN_ONLY, zlib.Z_RLE, zlib.Z_DEFAULT_STRATEGY)  # The fastest first.
 # These two trade packing time against size. Round figures.

@@ -8,7 +8,7 @@ import numpy as np
 
 from tflite_quantizer.utils.errors import QuantizerError
 from tflite_quantizer.utils.limits import MAX_MODEL_BYTES, MAX_PACK_RECORDS
-from tflite_quantizer.utils.system.files import Bytes, release, sha256
+from tflite_quantizer.utils.system.mapping import Bytes, release, sha256
 
 MAGIC = b"TFLQPACK"
 VERSION = 1

@@ -8,7 +8,7 @@ from tflite_quantizer.algorithms.adaquant import MAX_BITS, Spread, formula_bits,
 from tflite_quantizer.packs.format import MAX_STEP, MIN_STEP, round_step
 from tflite_quantizer.packs.spans import ByteRange
 from tflite_quantizer.packs.tiles import Grid
-from tflite_quantizer.utils.system.files import Bytes
+from tflite_quantizer.utils.system.mapping import Bytes
 from tflite_quantizer.utils.system.threads import Task, run_tasks
 
 # A weight of the model's typical size clears the noise floor by this much, and smaller ones by
@@ -18,6 +18,7 @@ MARGIN_DB = 8.8
 # An update keeps the base's values if they are within this many half steps. Margins shift when
 # layers come and go, and unchanged weights should not be sent again. Both are round figures.
 MARGIN_SLACK = 1.5
+MAX_UNEVENNESS = 256  # Columns that are further apart would need most of a float's bits anyway.
 ROUNDING_SLACK = 1 + 1 / 32  # Allows for float32 rounding, in the base and in this pack.
 
 
@@ -39,7 +40,8 @@ def choose_grids(
     grids = {}
     for span, spread in spreads.items():
         margin = max(MARGIN_DB + 10 * (typical[span.model] - math.log10(span.size)), 0)
-        if grid := _grid(spread, weight, noise_floor, margin):
+        floor = noise_floor + 20 * math.log10(span.unevenness)
+        if span.unevenness <= MAX_UNEVENNESS and (grid := _grid(spread, weight, floor, margin)):
             grids[span] = grid
     return grids
 

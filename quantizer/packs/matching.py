@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tflite_quantizer.packs.spans import MIN_SPAN_BYTES, ByteRange
 from tflite_quantizer.utils.grouping import group_by
-from tflite_quantizer.utils.system.files import Bytes, release
+from tflite_quantizer.utils.system.mapping import Bytes, release
 
 # Both trade packing time against the chance of finding the best match. Round figures.
 WINDOWS = 4  # Constants are compared at this many places.

@@ -22,7 +22,8 @@ from tflite_quantizer.packs.tiles import Grid, encode_exact, encode_floats, ener
 from tflite_quantizer.source import ModelLike, open_bytes
 from tflite_quantizer.utils.decibels import decibels
 from tflite_quantizer.utils.errors import expect
-from tflite_quantizer.utils.system.files import Bytes, StrPath, atomic_output, release, sha256
+from tflite_quantizer.utils.system.files import StrPath, atomic_output
+from tflite_quantizer.utils.system.mapping import Bytes, release, sha256, unchanged
 from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.utils.system.threads import in_order, thread_limit
 
@@ -70,7 +71,11 @@ def pack(
     spans = find_spans(data, str(model) if path else "the model")
     old_spans = [] if base is None else find_spans(old, str(base) if base_path else "the base")
     inputs = filter(None, (path, base_path))
-    with thread_limit(threads), atomic_output(output, overwrite, inputs) as file:
+    with (
+        thread_limit(threads),
+        atomic_output(output, overwrite, inputs) as file,
+        unchanged(data, old),
+    ):
         grids = choose_grids(data, spans, weight, noise_floor)
         parts = cover(spans, match_spans(data, spans, old, old_spans), data.size, old.size)
         jobs = (

@@ -9,15 +9,17 @@ import numpy as np
 from tflite_quantizer.ops.constants import find_constants
 from tflite_quantizer.ops.operands import check_operands
 from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.planning.flow import Flow
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.planning.weights import find_weights
+from tflite_quantizer.planning.wide_values import first_layers, unevenness
 from tflite_quantizer.source import open_input
 from tflite_quantizer.utils.errors import ModelError
 from tflite_quantizer.utils.graph.ir import Model, Tensor
 from tflite_quantizer.utils.modelfile.identify import is_container
 from tflite_quantizer.utils.modelfile.reader import read_model
 from tflite_quantizer.utils.modelfile.schema import type_bits
-from tflite_quantizer.utils.system.files import Bytes
+from tflite_quantizer.utils.system.mapping import Bytes
 
 # Small constants would save too little to pay for a record or for any error. Round figures.
 MIN_SPAN_BYTES = 256  # Smaller constants are packed with the graph around them.
@@ -34,6 +36,7 @@ class ByteRange:
     width: int = 1
     is_lossy: bool = False
     model: int = 0  # Which of a container's models it belongs to.
+    unevenness: float = 1.0  # How many times smaller than the rest some values that matter are.
 
     @property
     def end(self) -> int:
@@ -50,13 +53,16 @@ def find_spans(data: Bytes, name: str) -> list[ByteRange]:
     """
     models = list(_models(data, name))
     lossy = {storage for model in models for storage in _lossy_storage(model)}
+    layers = (layer for model in models for layer in first_layers(Flow(model)))
+    uneven = {weight.constant.storage: unevenness(weight, sizes) for _, weight, sizes in layers}
     spans = {}
     for number, tensor in ((n, t) for n, model in enumerate(models) for t in _stored(model)):
         assert isinstance(tensor.data, np.ndarray)
         start, size = tensor.data.ctypes.data - data.ctypes.data, tensor.data.nbytes
         width = {16: 2, 32: 4, 64: 4}.get(type_bits(tensor.type) or 0, 1)
         width, is_lossy = 1 if size % width else width, id(tensor.data) in lossy
-        spans[id(tensor.data)] = ByteRange(start, size, tensor.name, width, is_lossy, number)
+        ratio = uneven.get(id(tensor.data), 1.0)
+        spans[id(tensor.data)] = ByteRange(start, size, tensor.name, width, is_lossy, number, ratio)
     ordered = sorted(spans.values(), key=lambda span: span.start)
     return [span for span in _apart(ordered) if span.size >= MIN_SPAN_BYTES]
 

@@ -10,7 +10,7 @@ from tflite_quantizer.algorithms.grid import Floats
 from tflite_quantizer.packs.deflate import deflate, inflate
 from tflite_quantizer.packs.format import CODES, COPY, EXACT, LAYOUTS, NO_BASE, Record
 from tflite_quantizer.utils.modelfile import packing
-from tflite_quantizer.utils.system.files import Bytes
+from tflite_quantizer.utils.system.mapping import Bytes
 from tflite_quantizer.utils.system.scratch import scratch
 
 Reference = tuple[int, Bytes]

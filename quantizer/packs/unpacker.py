@@ -10,7 +10,8 @@ from tflite_quantizer.packs.format import COPY, TILE_BYTES, Pack, PackError, Rec
 from tflite_quantizer.packs.report import UnpackReport
 from tflite_quantizer.packs.tiles import decode
 from tflite_quantizer.source import ModelLike, open_bytes
-from tflite_quantizer.utils.system.files import Bytes, StrPath, atomic_output, release, sha256
+from tflite_quantizer.utils.system.files import StrPath, atomic_output
+from tflite_quantizer.utils.system.mapping import Bytes, release, sha256
 from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.utils.system.threads import in_order, thread_limit
 

@@ -4,12 +4,11 @@ from dataclasses import replace
 
 from tflite_quantizer.planning import scales
 from tflite_quantizer.planning.draft import Draft
-from tflite_quantizer.planning.formats import Port
 from tflite_quantizer.planning.fragile import starved_inputs
 from tflite_quantizer.planning.interface import check_interface
-from tflite_quantizer.planning.links import find_links
 from tflite_quantizer.recipe.rule import Activations
-from tflite_quantizer.utils.graph.ir import Tensor
+from tflite_quantizer.utils.graph.ir import Port, Tensor
+from tflite_quantizer.utils.graph.links import find_links
 
 
 def solve_scales(draft: Draft) -> Draft:
@@ -23,5 +22,5 @@ def solve_scales(draft: Draft) -> Draft:
         interface[graph.inputs[position] if side == "INPUT" else (graph, position)] = activations
     check_interface(interface, bounds)
     links = find_links(plan.model, draft.request.tie)
-    formats = scales.solve(plan.decisions, bounds, interface, links)
+    formats = scales.solve(plan.decisions, bounds, interface, links, draft.generator.guards(True))
     return replace(draft, formats=formats).warned(*starved_inputs(plan, bounds))

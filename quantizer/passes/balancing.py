@@ -63,7 +63,7 @@ class _Balancer:
         plan, graphs = draft.plan, draft.plan.model.subgraphs
         entries = [graphs[entry.subgraph] for entry in plan.model.entry_points()]
         edge = {tensor for graph in entries for tensor in (*graph.inputs, *graph.outputs)}
-        self.float_edge = set() if plan.interface else edge
+        self.float_edge = set() if plan.interface or not plan.target.has_float else edge
 
     def _carried(self, op: Op) -> list[Tensor] | None:
         """The activations whose gains the op passes on. None if its output cannot have any."""

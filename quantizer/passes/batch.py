@@ -1,19 +1,56 @@
-"""Pins an open batch axis, as Keras exports it, to its stored length for targets without
-run-time shapes."""
+"""An open batch axis, as Keras exports it, for targets that go by the shapes in the file."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
+from tflite_quantizer.ops.constants import integers
+from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.utils.graph.edit import GraphEditor
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 
-# An open axis is stored as 1, which is untrue after an op that multiplies it.
-_KEEP_SIZE = ("RESHAPE", "CONCATENATION", "PACK")
-_MULTIPLY = ("SPACE_TO_BATCH_ND", "TILE")
+# By how much an op multiplies the batch, given its second operand.
+_BATCH_FACTORS: dict[str, Callable[[list[int]], float]] = {
+    "SPACE_TO_BATCH_ND": math.prod,
+    "BATCH_TO_SPACE_ND": lambda blocks: 1 / math.prod(blocks),
+    "TILE": lambda repeats: repeats[0],
+}
 # The operand that spells out the result's shape, which Keras computes from the batch.
 _SHAPE_OPERANDS = {"RESHAPE": 1, "TRANSPOSE_CONV": 0}
+
+
+def correct_batches(draft: Draft) -> Draft:
+    """An open axis is stored as 1, which is untrue after an op that multiplies it."""
+    editor = GraphEditor(draft.output)
+    for op in draft.output.ops():
+        operands = [editor.swapped.get(tensor, tensor) for tensor in op.operands]
+        for tensor in (t for t in op.outputs if _has_open_batch(t)):
+            batch = _batch(op, operands, tensor)
+            if batch and batch != tensor.shape[0]:
+                editor.swapped[tensor] = replace(tensor, shape=(batch, *tensor.shape[1:]))
+    return replace(draft, output=editor.finish(lambda op: False))
+
+
+def _has_open_batch(tensor: Tensor) -> bool:
+    return tensor.signature[:1] == (-1,) and -1 not in tensor.signature[1:]
+
+
+def _batch(op: Op, operands: list[Tensor], result: Tensor) -> int | None:
+    row, opened = row_of(op), [tensor for tensor in operands if _has_open_batch(tensor)]
+    if not opened or not (rest := math.prod(result.shape[1:])):
+        return None
+    if row.layout or row.joins:
+        return sum(t.size for t in (operands if row.joins else operands[:1])) // rest
+    if row.use == "dense":
+        return operands[0].size // operands[1].shape[1] * operands[1].shape[0] // rest
+    batch = max(tensor.shape[0] for tensor in opened)
+    if op.kind not in _BATCH_FACTORS:
+        return batch
+    factors = integers(op.operand(1))
+    return int(batch * _BATCH_FACTORS[op.kind](factors) + 0.5) if factors and all(factors) else None
 
 
 def pin_batch(draft: Draft) -> Draft:
@@ -44,7 +81,7 @@ def _without_signature(tensor: Tensor) -> dict[str, object]:
 
 
 def _stored_shape_holds(op: Op) -> bool:
-    sources = op.operands[:1] if op.kind == "RESHAPE" else op.operands
-    if op.kind in _KEEP_SIZE:
-        return sum(tensor.size for tensor in sources) == op.outputs[0].size
-    return op.kind not in _MULTIPLY
+    row = row_of(op)
+    if row.layout or row.joins:
+        return sum(t.size for t in op.operands[: None if row.joins else 1]) == op.outputs[0].size
+    return op.kind not in _BATCH_FACTORS or integers(op.operand(1)) is not None

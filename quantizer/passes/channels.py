@@ -63,6 +63,7 @@ def untouchable(decisions: Iterable[Decision]) -> set[int]:
         for d in decisions
         for weight in d.weights
         if (d.algorithm and d.algorithm.keeps_values)
+        or (d.form and weight.trained_scales(d.form) is not None)
         or (not d.form and weight.constant.origin.type != "FLOAT32")
     }
 

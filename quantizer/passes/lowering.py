@@ -1,4 +1,4 @@
-"""Spells out ops that have no integer kernel of the wanted width in ops that do."""
+"""Spells out ops that have no good integer kernel of the wanted width in ops that do."""
 
 import math
 from collections.abc import Callable
@@ -11,18 +11,29 @@ from tflite_quantizer.passes.editor import Editor
 from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 
+TABLE_SPLIT = 64  # Above this share of the range, the table's error stays under 2%.
+
 
 def lower_ops(draft: Draft) -> Draft:
     editor = Editor(draft)
     for decision in draft.plan.decisions:
         op, form = decision.op, decision.form
         given = form and form.activations
-        if given and not draft.plan.target.has_width(op.kind, given.bits):
+        if given and (
+            not draft.plan.target.has_width(op.kind, given.bits)
+            or _outruns_table(op, given.bits, editor)
+        ):
             for step in _SPELLINGS[op.kind](op, editor):
                 editor.add(step, op, form)
                 editor.decisions[step] = editor.decisions[step].becomes(form, decision.reason)
             editor.edited[op] = None
     return editor.done()
+
+
+def _outruns_table(op: Op, bits: int, editor: Editor) -> bool:
+    """The int16 LOG kernel interpolates in a table of 256 steps, and is far off in the first."""
+    seen = editor.observed.get(op.required(0)) if op.kind == "LOG" and bits == 16 else None
+    return bool(seen and seen.low < seen.high / TABLE_SPLIT and op.outputs[0] in editor.observed)
 
 
 def _between(like: Tensor, suffix: str, low: float, high: float, editor: Editor) -> Tensor:
@@ -59,7 +70,31 @@ def _hard_swish(op: Op, editor: Editor) -> list[Op]:
     return [shift, _product(x, gate, sixfold), _product(sixfold, sixth, result)]
 
 
+def _logarithm(op: Op, editor: Editor) -> list[Op]:
+    """log(max(x, t)) + log(min(x, t) / t), so that small values get a table of their own."""
+    x, (result,) = op.required(0), op.outputs
+    seen, lowest = editor.observed[x], editor.observed[result].low
+    split = seen.high / TABLE_SPLIT
+    bound, inverse = (
+        editor.constant(result, "split", np.array([n], "f4")) for n in (split, 1 / split)
+    )
+    large = _between(result, "large", split, seen.high, editor)
+    small = _between(result, "small", seen.low, split, editor)
+    share = _between(result, "share", seen.low / split, 1, editor)
+    upper = _between(result, "upper", math.log(split), math.log(seen.high), editor)
+    lower = _between(result, "lower", lowest - math.log(split), 0, editor)
+    return [
+        Op("MAXIMUM", (x, bound), (large,)),
+        Op("LOG", (large,), (upper,)),
+        Op("MINIMUM", (x, bound), (small,)),
+        _product(small, inverse, share),
+        Op("LOG", (share,), (lower,)),
+        Op("ADD", (upper, lower), (result,), "AddOptions"),
+    ]
+
+
 _SPELLINGS: dict[str, Callable[[Op, Editor], list[Op]]] = {
+    "LOG": _logarithm,
     "SQUARE": _square,
     "SQUARED_DIFFERENCE": _squared_difference,
     "HARD_SWISH": _hard_swish,

@@ -62,7 +62,7 @@ def observe_rotations(draft: Draft) -> Draft:
     if not draft.calls:
         raise DataError("a static rotation needs the samples themselves, not saved statistics")
     return replace(
-        draft, bounds=Bounds(model, {**observe(model, draft.calls), **draft.bounds.seen})
+        draft, bounds=Bounds(model, {**observe(model, draft.calls)[0], **draft.bounds.seen})
     )
 
 

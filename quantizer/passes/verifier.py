@@ -76,7 +76,7 @@ def _blocker(op: Op, target: Target, decision: Decision | None) -> str | None:
         return f"{left.note}; use a static recipe"
     if target.fixed_shapes:
         shape = None if row.shape_operand is None else op.operand(row.shape_operand)
-        if (shape and shape.data is None) or any(
+        if (shape and shape.data is None and shape.size) or any(
             -1 in t.signature for t in (*op.operands, *op.outputs)
         ):
             return "its shapes are chosen at run time; export the model with fixed shapes"

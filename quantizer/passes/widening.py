@@ -10,7 +10,7 @@ def widen_elementwise_ops(draft: Draft) -> Draft:
     assert draft.effort is not None
     finder = FragileOps(draft.plan, draft.bounds)
     found = finder.with_neighbours(finder.among_elementwise(draft.effort))
-    return draft.replanned(found) if found else draft
+    return draft.replanned({**draft.fragile, **found}) if found else draft
 
 
 def widen_products(draft: Draft) -> Draft:

@@ -5,10 +5,9 @@ from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 
 from tflite_quantizer.ops.table import row_of
-from tflite_quantizer.planning.formats import Port
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.planning.reasons import Reason
-from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Op, Port, Tensor
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,17 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL, Observed
-from tflite_quantizer.algorithms.activations.ranges import Range, choose_range
+from tflite_quantizer.algorithms.activations.ranges import (
+    DEFAULT_RANGE_METHOD,
+    Range,
+    choose_range,
+    with_room,
+)
 from tflite_quantizer.ops.constants import find_constants
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.recipe.rule import Activations
+from tflite_quantizer.utils.graph.codes import real_range
 from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 
 EVERYTHING: Range = (-math.inf, math.inf)
@@ -72,9 +78,10 @@ class Bounds:
         if useful is None or seen is None or tensor in self.constants:
             return useful
         low, high = choose_range(seen, activations.method, activations.bits, useful)
-        if activations.bits == 16:
-            limits = self.needed(tensor)
-            low, high = max(low * INT16_HEADROOM, limits[0]), min(high * INT16_HEADROOM, limits[1])
+        if activations.method == DEFAULT_RANGE_METHOD:
+            low, high = with_room(seen, useful if seen.keeps_extremes else (low, high))
+        room, limits = INT16_HEADROOM if activations.bits == 16 else 1, self.needed(tensor)
+        low, high = max(low * room, limits[0]), min(high * room, limits[1])
         return min(low, useful[0]) if self.is_masked(tensor) else low, high
 
     def is_masked(self, tensor: Tensor) -> bool:
@@ -111,6 +118,8 @@ class Bounds:
     def _needed_by(self, op: Op, index: int) -> Range:
         row, tensor = row_of(op), op.inputs[index]
         assert tensor is not None
+        if op.kind == "QUANTIZE" and (limits := real_range(op.outputs[0])):
+            return limits
         if row.takes_masks:
             seen = self.seen.get(tensor)
             if seen is None or not seen.low <= MASK_LEVEL < seen.unmasked_low / 4 < math.inf:

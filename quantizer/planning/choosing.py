@@ -3,16 +3,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tflite_quantizer.algorithms.grid import PER_CHANNEL
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning import forms
 from tflite_quantizer.planning.bounds import Bounds
+from tflite_quantizer.planning.flow import is_layer
 from tflite_quantizer.planning.formats import is_conversion
+from tflite_quantizer.planning.guards import WEIGHT_MODES
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.planning.scales import data_ports
 from tflite_quantizer.planning.weights import Weight, find_weights
 from tflite_quantizer.recipe.matching import Matcher, scope
-from tflite_quantizer.recipe.rule import ANY_OP, Form, Rule
+from tflite_quantizer.recipe.rule import ANY_OP, FLOAT16, Form, Rule
 from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils.errors import RecipeError
 from tflite_quantizer.utils.graph.ir import Op
@@ -26,6 +29,7 @@ class Chooser:
     exact: bool
     bounds: Bounds  # Without statistics in a dry run.
     fragile: Mapping[int, Reason]  # By `Op.identity`.
+    guarded: Mapping[int, Reason]  # Likewise. These stay float where the target allows that.
 
     def is_free(self, rule: Rule) -> bool:
         """Whether the planner may depart from a rule for accuracy, speed or size."""
@@ -62,10 +66,18 @@ class Chooser:
         rule = self.matcher.rules[index]
         if (form := rule.form) is None:
             return decision.becomes(None, Reason.EXCLUDED)
+        guard = self.guarded.get(op.identity)
+        guard = guard if guard and self.is_free(rule) else None
+        has_floats = form.activations and any(
+            t.type == "FLOAT32" for t in (*op.operands, *op.outputs)
+        )
+        if guard and (weights or has_floats) and "float" in self.target.support(op.kind).modes:
+            return self._guarded(decision, form, guard)
         reason = None  # For leaving the activations float.
-        if form.activations and any(t.type == "FLOAT32" for t in (*op.operands, *op.outputs)):
+        if form.activations and has_floats:
             reason = self._static_obstacle(decision, composite)
             fragile = self.fragile.get(op.identity) if self.is_free(rule) and not reason else None
+            fragile = fragile or (None if reason else guard)
             if fragile and self.target.fallback.fragile == "a16":
                 wide = replace(form, activations=replace(form.activations, bits=16, symmetric=True))
                 widened = self._formed(decision, wide, fragile)
@@ -83,6 +95,22 @@ class Chooser:
             is_idle = not reason and lack is Reason.COMPUTED
             return None if is_idle else decision.becomes(None, reason or lack)
         return self._formed(decision, forms.without_activations(form), reason)
+
+    def _guarded(self, decision: Decision, form: Form, guard: Reason) -> Decision:
+        mode, op, weights = WEIGHT_MODES.get(guard), decision.op, decision.weights
+        if not (mode and weights) or (form.is_float16 and guard is Reason.RESCALED):
+            return decision.becomes(None, guard)
+        kept = forms.without_activations(form)
+        if mode == "float16":
+            kept = FLOAT16
+        elif mode == "weight_only" and not form.is_float16 and is_layer(op):
+            bits = 8 if form.block_size or guard is Reason.MAGNIFIED else form.bits
+            kept = replace(kept, mode="weight_only", bits=max(bits, form.bits), block=PER_CHANNEL)
+        if self.target.is_static_only and forms.obstacle(op, weights, kept, self.target):
+            return decision.becomes(None, guard)
+        return self._formed(
+            decision, kept, guard if kept != form or guard is Reason.RESCALED else None
+        )
 
     def _static_obstacle(self, decision: Decision, composite: Decision | None) -> Reason | None:
         """What keeps an op's activations float, other than a missing kernel."""

@@ -28,6 +28,11 @@ class Request:
     io: str | None = None
     exact: bool = False
     tie: tuple[tuple[str, ...], ...] = ()
+    gates: Mapping[str, float] = field(default_factory=dict)  # Limits on the check's figures.
+
+    @property
+    def chooses_io(self) -> bool:
+        return bool(self.io) or any(rule.operation in ("INPUT", "OUTPUT") for rule in self.rules)
 
 
 class RejectedError(Exception):

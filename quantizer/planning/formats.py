@@ -5,10 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tflite_quantizer.ops.row import Fixed
-from tflite_quantizer.utils.graph.ir import Op, Quantization, Subgraph, Tensor
-
-Port = tuple[Op | Subgraph, int]
-"""A place where a tensor is read: an op's operand, or a subgraph's output."""
+from tflite_quantizer.utils.graph.ir import Op, Port, Quantization, Tensor
 
 
 @dataclass(frozen=True, slots=True)

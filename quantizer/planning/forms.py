@@ -39,6 +39,8 @@ def obstacle(op: Op, weights: Sequence[Weight], form: Form, target: Target) -> R
         return None
     if op.kind == "GATHER" and (weights[0].axis or op.options.get("batch_dims")):
         return Reason.NOT_ROWS
+    if not (layout.is_table or op.required(layout.source).shape):
+        return Reason.UNKNOWN_RANK
     for weight in weights:
         shape = weight.constant.shape
         if size := form.block_size:

@@ -1,16 +1,19 @@
 """The types of a model's own inputs and outputs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tflite_quantizer.planning.bounds import Bounds
-from tflite_quantizer.planning.formats import Port
-from tflite_quantizer.planning.plan import Decision, Edge
+from tflite_quantizer.planning.bounds import INT16_HEADROOM, Bounds
+from tflite_quantizer.planning.formats import Formats
+from tflite_quantizer.planning.guards import Guards
+from tflite_quantizer.planning.plan import Decision, Edge, Plan
+from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.recipe.matching import Matcher, scope_of
 from tflite_quantizer.recipe.rule import ANY_OP, Activations, spelt
 from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils.errors import DataError, RecipeError
-from tflite_quantizer.utils.graph.ir import Model, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Op, Port, Tensor
+from tflite_quantizer.utils.grouping import group_by
 from tflite_quantizer.utils.text import quoted
 
 IO_TYPES = {
@@ -19,6 +22,12 @@ IO_TYPES = {
     "uint8": Activations(8, signed=False),
     "int16": Activations(16, symmetric=True),
 }
+NEVER_INTEGERS = {
+    ("INPUT", Reason.IDS),
+    ("OUTPUT", Reason.ACCUMULATES),
+    ("OUTPUT", Reason.UNREACHED_BRANCH),
+}
+WHOLE_HEADROOM = 2  # For class numbers and counts that no sample showed. A round figure.
 
 
 def integer_interface(
@@ -53,6 +62,52 @@ def integer_interface(
     return chosen, winners
 
 
+def widened(
+    interface: Mapping[Edge, Activations],
+    bounds: Bounds,
+    guards: Guards,
+    target: Target,
+    is_chosen: bool,
+) -> tuple[dict[Edge, Activations], list[str]]:
+    """The interface with more bits where integers would be wrong, and a warning for each change.
+    If the user has chosen the types, that is an error instead."""
+    result, warnings = dict(interface), []
+    for (index, side, position), given in interface.items():
+        graph = bounds.model.subgraphs[index]
+        tensor = (graph.inputs if side == "INPUT" else graph.outputs)[position]
+        io, why = _least_io(tensor, side, bounds, guards, is_chosen)
+        io = "int16" if io == "float32" and not (target.has_float or is_chosen) else io
+        if not why or given.bits >= (wider.bits if (wider := IO_TYPES[io]) else 32):
+            continue
+        what = f"the {side.lower()} {quoted(tensor.name)}"
+        if is_chosen:
+            raise RecipeError(
+                f"{what} cannot be {given.type.lower()}: {why}. Use --io {io} (io={io!r} in Python)"
+            )
+        warnings.append(f"{what} is {io}: {why}")
+        if wider:
+            result[index, side, position] = replace(wider, method=given.method)
+        else:
+            del result[index, side, position]
+    return result, warnings
+
+
+def _least_io(
+    tensor: Tensor, side: str, bounds: Bounds, guards: Guards, is_chosen: bool
+) -> tuple[str, str | None]:
+    """The narrowest type that will do, and why. Where it may go well, the user's choice stands,
+    and the check has the last word."""
+    reason = guards.tensors.get(tensor)
+    if reason and (not is_chosen or (side, reason) in NEVER_INTEGERS):
+        return "float32", reason.value
+    if side == "OUTPUT" and tensor in guards.partly_whole:
+        low, high = bounds.extent(tensor) or (0, 0)
+        reach = (max(high, 0) - min(low, 0)) * (1 if is_chosen else WHOLE_HEADROOM)
+        if reach > 255 or not (is_chosen or tensor in guards.whole):
+            return "int16" if reach < 1 << 15 else "float32", Reason.WHOLE_NUMBERS.value
+    return "int8", None
+
+
 def check_interface(interface: Iterable[Tensor | Port], bounds: Bounds) -> None:
     for place in interface:
         tensor = place if isinstance(place, Tensor) else place[0].outputs[place[1]]
@@ -61,3 +116,29 @@ def check_interface(interface: Iterable[Tensor | Port], bounds: Bounds) -> None:
                 f"{quoted(tensor.name)} cannot become an integer input or output: {reason.value}. "
                 "Calibrate every signature, or use --io float32"
             )
+
+
+def dead_inputs(plan: Plan, formats: Formats | None, bounds: Bounds) -> Iterator[str]:
+    """A sentence for each input that never varied, and whose grid holds nothing but that value.
+    An input that is joined to others shares their grid, and one of ones is a mask."""
+    if formats is None:
+        return
+    grids = [*formats.made.items()]
+    grids += [(op.required(at), f) for (op, at), f in formats.read.items() if isinstance(op, Op)]
+    spans = group_by(grids, lambda pair: pair[0])
+    for entry in plan.model.entry_points():
+        for name, tensor in entry.inputs:
+            seen = bounds.seen.get(tensor)
+            if (
+                not seen
+                or seen.low != seen.high
+                or seen.low == 1
+                or (seen.low and seen.samples < 2)
+            ):
+                continue
+            reach = max(2 * INT16_HEADROOM * abs(seen.low), 1e-5)
+            if any(f.span[1] - f.span[0] <= reach * (f.bits / 8) for _, f in spans.get(tensor, ())):
+                yield (
+                    f"the input {quoted(name)} is {seen.low:g} throughout and does not vary, so no "
+                    "scale can be set for it; give samples from real runs, as `Recorder` takes them"
+                )

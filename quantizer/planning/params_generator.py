@@ -7,7 +7,8 @@ from tflite_quantizer.planning import boundaries, storage
 from tflite_quantizer.planning.applicability import applicable
 from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.planning.choosing import Chooser
-from tflite_quantizer.planning.interface import integer_interface
+from tflite_quantizer.planning.guards import Guards, find_guards
+from tflite_quantizer.planning.interface import integer_interface, widened
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.recipe.loading import RecipeLike, load_recipe
@@ -33,6 +34,7 @@ class ParamsGenerator:
         self.model = model if isinstance(model, Model) else open_source(model).model
         self.target = find_target(target)
         self.bounds = Bounds(self.model, observed or {})
+        self._guards: dict[bool, Guards] = {}
 
     def plan(
         self,
@@ -46,9 +48,11 @@ class ParamsGenerator:
         that should keep more bits, by their identity."""
         model, rules = self.model, tuple(load_recipe(recipe))
         matcher = Matcher(rules)
-        chooser = Chooser(matcher, self.target, exact, self.bounds, fragile or {})
+        is_static = any(rule.is_static for rule in rules)
+        guards = Guards() if exact else self.guards(is_static)
+        chooser = Chooser(matcher, self.target, exact, self.bounds, fragile or {}, guards.ops)
         decisions = list(chooser.decide())
-        if any(rule.is_static for rule in rules):
+        if is_static:
             decisions = boundaries.agree(model, decisions)
             free = {
                 d.op for d in decisions if d.rule is not None and chooser.is_free(rules[d.rule])
@@ -57,10 +61,17 @@ class ParamsGenerator:
         if not exact:
             decisions = self._store_once(decisions)
         interface, winners = integer_interface(model, decisions, matcher, self.target, io)
-        warnings = matcher.idle_rules(winners | {decision.rule for decision in decisions})
+        is_chosen = bool(io or winners)
+        interface, remarks = widened(interface, self.bounds, guards, self.target, is_chosen)
+        warnings = [*matcher.idle_rules(winners | {d.rule for d in decisions}), *remarks]
         has_steps = any(rule.form and any(rule.form.steps) for rule in rules)
         final = applicable(decisions) if has_steps else tuple(decisions)
         return Plan(model, self.target, rules, final, interface).warned(*warnings)
+
+    def guards(self, is_static: bool) -> Guards:
+        if is_static not in self._guards:
+            self._guards[is_static] = find_guards(self.model, self.bounds.seen, is_static)
+        return self._guards[is_static]
 
     def _store_once(self, decisions: list[Decision]) -> list[Decision]:
         readers = storage.count_readers(self.model)

@@ -13,7 +13,8 @@ from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils.graph.ir import Model, Op
 
 if TYPE_CHECKING:
-    from tflite_quantizer.execution.verdict import Check
+    from tflite_quantizer.data.doubts import InputRange
+    from tflite_quantizer.execution.check import Check
 
 Edge = tuple[int, str, int]
 """An input or output of the model: the subgraph, "INPUT" or "OUTPUT", and the position."""
@@ -84,6 +85,7 @@ class Report:
     warnings: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()  # For the summary.
     check: "Check | None" = None
+    inputs: "tuple[InputRange, ...]" = ()
 
 
 @dataclass(frozen=True)

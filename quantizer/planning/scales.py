@@ -5,6 +5,7 @@ own. Kernels' rules tie groups together. Then each port joins the group of its t
 fixed scale or a much wider range is in the way, in which case a conversion will stand between.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,11 +17,12 @@ from tflite_quantizer.ops.row import Fixed
 from tflite_quantizer.ops.table import RELU6, RELU_N1_TO_1, fused_activation, row_of
 from tflite_quantizer.planning import boundaries
 from tflite_quantizer.planning.bounds import INT16_HEADROOM, Bounds
-from tflite_quantizer.planning.formats import Format, Formats, Port, fixed_format, is_conversion
+from tflite_quantizer.planning.formats import Format, Formats, fixed_format, is_conversion
+from tflite_quantizer.planning.guards import Guards
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.recipe.rule import Activations
 from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.graph.ir import Model, Op, Subgraph, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Op, Port, Subgraph, Tensor
 from tflite_quantizer.utils.grouping import SetMember
 
 MIN_WIDTH = 1e-7  # Of a range, so that a tensor that was always zero still has a scale.
@@ -41,6 +43,7 @@ class _Group(SetMember):
     fixed: Format | None = None
     is_computed_on: bool = False  # Read by an op that does more than move values.
     floor: float = 0.0
+    has_whole_numbers: bool = False  # Then each of them must be on the grid.
 
     @property
     def width(self) -> float:
@@ -52,9 +55,13 @@ class _Group(SetMember):
         highest = (1 << self.bits - 1) - 1
         if self.symmetric or self.bits == 16:
             scale = max(-self.low, self.high, MIN_WIDTH) / highest
-            return Format(f"INT{self.bits}", float(np.float32(max(scale, self.floor))))
-        scale = float(np.float32(max(self.width / 255, self.floor)))
+            return Format(f"INT{self.bits}", self._at_least(scale))
+        scale = self._at_least(self.width / 255)
         return Format("INT8", scale, min(round(-self.low / scale) - 128, 127))
+
+    def _at_least(self, scale: float) -> float:
+        scale = float(np.float32(max(scale, self.floor)))
+        return 2.0 ** math.ceil(math.log2(scale)) if self.has_whole_numbers else scale
 
     def admits(self, other: "_Group") -> bool:
         """Whether a fixed format here can serve the other group too."""
@@ -73,6 +80,7 @@ def _tie(groups: Iterable[_Group]) -> None:
         root = other.parent = roots[0]
         root.low, root.high = min(root.low, other.low), max(root.high, other.high)
         root.symmetric |= other.symmetric
+        root.has_whole_numbers |= other.has_whole_numbers
         root.is_computed_on |= other.is_computed_on
         root.fixed = root.fixed or other.fixed
         root.floor = max(root.floor, other.floor)
@@ -90,10 +98,11 @@ def solve(
     bounds: Bounds,
     interface: Mapping[Tensor | Port, Activations],
     links: Iterable[Sequence[Tensor | Port]],
+    guards: Guards,
 ) -> Formats:
     """`interface` lists the model's inputs (tensors) and outputs (ports) that are integers."""
     model = bounds.model
-    solver = _Solver(model, bounds)
+    solver = _Solver(model, bounds, guards)
     static = [decision for decision in decisions if decision.is_static]
     for decision in static:
         solver.add_op(decision)
@@ -103,7 +112,8 @@ def solve(
         elif isinstance(place[0], Subgraph):
             solver.read(place, place[0].outputs[place[1]], activations).is_computed_on = True
     for op in filter(is_conversion, model.ops()):
-        solver.add_conversion(op)
+        if op.outputs[0] not in bounds.constants:
+            solver.add_conversion(op)
     solver.add_links(links, interface)
     solver.join_ports()
     solver.raise_floors(static)
@@ -119,8 +129,8 @@ def solve(
 
 
 class _Solver:
-    def __init__(self, model: Model, bounds: Bounds) -> None:
-        self.model, self.bounds = model, bounds
+    def __init__(self, model: Model, bounds: Bounds, guards: Guards) -> None:
+        self.model, self.bounds, self.guards = model, bounds, guards
         self.made: dict[Tensor, _Group] = {}
         self.ports: dict[Port, tuple[Tensor, _Group]] = {}
         self.meeting: set[Port] = set()  # Ports that are tied to those of other tensors.
@@ -129,7 +139,12 @@ class _Solver:
 
     def _group(self, tensor: Tensor, activations: Activations) -> _Group:
         low, high = self.bounds.range(tensor, activations) or (0.0, 0.0)
-        return _Group(activations.bits, min(low, 0), max(high, 0), activations.symmetric)
+        group = _Group(activations.bits, min(low, 0), max(high, 0), activations.symmetric)
+        if tensor in self.guards.partly_whole:
+            low, high = self.bounds.extent(tensor) or (0.0, 0.0)
+            group.low, group.high = min(low, group.low), max(high, group.high)
+            group.has_whole_numbers, group.floor = True, float(tensor in self.guards.whole)
+        return group
 
     def make(self, tensor: Tensor, activations: Activations) -> _Group:
         if tensor not in self.made:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.utils import text
 
+MAX_INPUTS = 12  # A language model has one for each cache. The JSON lists all.
+
 
 def summarize(plan: Plan) -> list[str]:
     changed: defaultdict[tuple[str, str], list[Decision]] = defaultdict(list)
@@ -20,6 +22,9 @@ def summarize(plan: Plan) -> list[str]:
         noted = (d for d in plan.decisions if d.note and (d.form is not None) == is_changed)
         if reasons := by_reason(noted):
             lines += [title, *reasons]
+    if inputs := plan.report.inputs:
+        ranges = ", ".join(seen.describe() for seen in inputs[:MAX_INPUTS])
+        lines.append(f"Inputs in the samples: {ranges}{', ...' * (len(inputs) > MAX_INPUTS)}")
     checked = [f"Checked: {plan.check.describe()}."] if plan.check else []
     return [*lines, *plan.report.remarks, *checked]
 

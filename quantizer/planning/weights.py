@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -46,6 +46,21 @@ class Weight:
     def unrowed(self, rows: Floats) -> Floats:
         shape = list(self.constant.shape)
         return np.moveaxis(rows.reshape(shape.pop(self.axis), *shape), 0, self.axis)
+
+    def trained_scales(self, form: Form) -> Floats | None:
+        """The scales of the grid that the values lie on already, if `form` can keep that grid."""
+        constant, grid = self.constant, self.constant.grid
+        if grid is None or form.block_size or not form.symmetric or form.is_float16:
+            return None
+        scales = np.asarray(grid.scale, np.float32)
+        is_by_row = not constant.transposes and constant.shape == constant.origin.shape
+        if scales.size > 1 and not (
+            is_by_row and grid.axis == self.axis and form.block != PER_TENSOR
+        ):
+            return None
+        with np.errstate(all="ignore"):
+            fits = (np.abs(self.rows()).max(axis=1) / scales < form.spec.highest + 0.5).all()
+        return scales if fits and scales.min() > 0 else None
 
     def key(self, form: Form) -> Hashable:
         """Equal for weights that `form` turns into the same bytes."""
@@ -98,5 +113,7 @@ def _unswapped(index: int, constant: Constant, axis: int, op: Op) -> Weight:
     if op.kind == "BATCH_MATMUL" and constant.transposes and op.options_type:
         *earlier, (shape, order) = constant.transposes
         if order == (1, 0) and constant.shape == shape[::-1]:
-            return Weight(index, Constant(constant.origin, shape, tuple(earlier)), 1 - axis, True)
+            return Weight(
+                index, replace(constant, shape=shape, transposes=tuple(earlier)), 1 - axis, True
+            )
     return Weight(index, constant, axis)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,8 @@ def _is_mapping(given: object) -> bool:
 def locate(recipe: StrPath, beside: Path = Path()) -> Path:
     """A recipe's name wins over a file, and a file over the file name of a named recipe."""
     name, names = os.fspath(recipe), recipe_names()
-    if name not in names and (files := list(filter(os.path.isfile, [beside / name, Path(name)]))):
+    places = (beside / name, Path(name)) if name not in names else ()
+    if files := list(filterfalse(os.path.isdir, filter(os.path.exists, places))):  # Pipes too.
         return files[0]
     stem = name.lower().removesuffix(".json").removesuffix("_recipe")
     if stem in names:

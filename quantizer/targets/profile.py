@@ -47,6 +47,7 @@ class Fallback:
 class Target:
     name: str
     about: str
+    runtime: Literal["litert", "micro"]  # What the check runs on, where that is installed.
     io: Literal["float32", "integer"]  # The default for the model's inputs and outputs.
     fixed_shapes: bool
     weight_only: Sequence[str]  # The formats that it can dequantize. "16t" is float16.
@@ -61,6 +62,15 @@ class Target:
     @property
     def has_float16(self) -> bool:
         return "16t" in self.weight_only
+
+    @property
+    def has_float(self) -> bool:
+        return "float" in self.support("ADD").modes
+
+    @property
+    def reads_stored_shapes(self) -> bool:
+        """Whether it takes each tensor's shape from the file, and does not work it out."""
+        return self.fixed_shapes or self.runtime == "micro"
 
     @property
     def is_static_only(self) -> bool:

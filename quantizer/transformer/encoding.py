@@ -10,7 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tflite_quantizer.algorithms.float16 import to_float16
-from tflite_quantizer.algorithms.grid import PER_TENSOR, Floats, UniformQuantParams, WeightError
+from tflite_quantizer.algorithms.grid import (
+    PER_TENSOR,
+    Floats,
+    Spec,
+    UniformQuantParams,
+    WeightError,
+)
 from tflite_quantizer.algorithms.inputs import Inputs
 from tflite_quantizer.algorithms.tiling import RUN, Adjust, Job, Tile, float_tiles
 from tflite_quantizer.ops.constants import Adjusted, Constant
@@ -43,6 +49,11 @@ class Bias:
     is_corrected: bool  # Whether it absorbs the mean error of the quantized weights.
     codes: Pending
     scales: Pending
+
+
+def _on_grid(scales: Floats, rows: Floats, spec: Spec, inputs: Inputs | None) -> UniformQuantParams:
+    """Stands in for the algorithm where training has chosen the scales."""
+    return spec.params(rows, np.resize(scales, 1 if spec.block == PER_TENSOR else len(rows)))
 
 
 class Encoding:
@@ -86,6 +97,8 @@ class Encoding:
         algorithm = form.method
         if self.fitted:
             algorithm = replace(algorithm, choose=self.fitted.choose)
+        elif (scales := weight.trained_scales(form)) is not None:
+            algorithm = replace(algorithm, choose=partial(_on_grid, scales))
         return Job(
             weight.constant.shape,
             weight.axis,
@@ -94,7 +107,7 @@ class Encoding:
             self.inputs,
             self._floor,
             wants_mean_error=any(bias.is_corrected for bias in self._biases),
-            all_at_once=bool(self.fitted),
+            all_at_once=algorithm is not form.method,
         )
 
     def _tasks(self, sink: Sink) -> Iterator[Task]:

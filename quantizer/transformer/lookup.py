@@ -20,6 +20,7 @@ def gather_as_lookup(op: Op, version: int, emitter: Emitter) -> Op:
         return Tensor(emitter.new_name(output, suffix), tensor_type, shape)
 
     # The kernel takes a vector of int32.
+    is_scalar = not ids.shape and ids.extra.get("has_rank")  # Without that, the rank is unknown.
     if ids.type != "INT32":
         ids = emitter.emit("CAST", [ids], between("ids", "INT32", ids.shape))
     if len(ids.shape) == 1:
@@ -31,8 +32,8 @@ def gather_as_lookup(op: Op, version: int, emitter: Emitter) -> Op:
 
     # The shape is read at run time, since callers resize their inputs.
     shape = emitter.indices(output, "row_shape", table.shape[1:])
-    if ids.shape:
-        leading = between("ids_shape", "INT32", (len(ids.shape),))
+    if not is_scalar:
+        leading = between("ids_shape", "INT32", (len(ids.shape) or 1,))
         options = {"out_type": TYPES.number("INT32")}
         emitter.emit("SHAPE", [ids], leading, options_type="ShapeOptions", options=options)
         whole = between("shape", "INT32", (leading.size + shape.size,))

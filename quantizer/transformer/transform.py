@@ -35,7 +35,7 @@ def _rewrite(
     converter = Converter(emitter, formats, encodings) if formats else None
     for op in graph.ops:
         emitter.place = op
-        if converter and is_conversion(op):
+        if converter and is_conversion(op) and op.outputs[0] not in emitter.constants:
             converter.keep_conversion(op)
             emitter.edited[op] = None
             continue

@@ -33,6 +33,11 @@ def real_range(tensor: Tensor) -> tuple[float, float] | None:
     return (limits.min - zero_point) * scale, (limits.max - zero_point) * scale
 
 
+def is_real(tensor: Tensor) -> bool:
+    """Whether the tensor holds floats, or codes that stand for real numbers."""
+    return "FLOAT" in tensor.type or real_range(tensor) is not None
+
+
 def from_real(values: Array, tensor: Tensor) -> Array:
     """Real values in the type that a tensor takes."""
     if tensor.type == "STRING":

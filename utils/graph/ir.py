@@ -172,6 +172,10 @@ class Subgraph:
                     yield from filter(None, (blocks.scales, blocks.zero_points))
 
 
+Port = tuple[Op | Subgraph, int]
+"""A place where a tensor is read: an op's operand, or a subgraph's output."""
+
+
 @dataclass(frozen=True, slots=True)
 class Signature:
     """Names for a subgraph's inputs and outputs."""

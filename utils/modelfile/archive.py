@@ -4,7 +4,7 @@ import io
 import re
 from typing import Any, BinaryIO
 
-from tflite_quantizer.utils.system.files import Bytes
+from tflite_quantizer.utils.system.mapping import Bytes
 
 _END_RECORD = b"PK\x05\x06"
 _END_RECORD_SIZE = 22

@@ -14,7 +14,7 @@ from tflite_quantizer.utils.errors import ModelError, damaged_model
 from tflite_quantizer.utils.modelfile.flatbuffer import Decoder, Kind, Table
 from tflite_quantizer.utils.modelfile.schema import BYTES, U8, U64
 from tflite_quantizer.utils.modelfile.writer import COPY_BYTES, ModelFile
-from tflite_quantizer.utils.system.files import Bytes, release
+from tflite_quantizer.utils.system.mapping import Bytes, release
 
 MAJOR_VERSION = 1
 BLOCK = 1 << 14  # Sections start at multiples of this, so that runtimes can map them.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.system.files import Bytes, map_file
+from tflite_quantizer.utils.system.mapping import Bytes, map_file
 from tflite_quantizer.utils.text import quoted
 
 OpenGroup = Callable[[str], Bytes]

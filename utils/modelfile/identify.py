@@ -2,7 +2,7 @@
 
 import re
 
-from tflite_quantizer.utils.system.files import Bytes
+from tflite_quantizer.utils.system.mapping import Bytes
 
 CONTAINER_MAGIC = b"LITERTLM"
 # A pattern for the first bytes, and what a match is.

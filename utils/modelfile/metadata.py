@@ -2,16 +2,17 @@
 
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from tflite_quantizer.utils.errors import ModelError
 from tflite_quantizer.utils.graph.codes import from_real
-from tflite_quantizer.utils.graph.ir import Model
+from tflite_quantizer.utils.graph.ir import Model, Tensor
 from tflite_quantizer.utils.modelfile.flatbuffer import Decoder, Kind, Table, Tables, Vector
 from tflite_quantizer.utils.modelfile.schema import U8
-from tflite_quantizer.utils.system.files import Bytes
+from tflite_quantizer.utils.system.mapping import Bytes
 
 # Derived from op versions and tensor sizes. Runtimes work without them.
 DROPPED = ("min_runtime_version", "OfflineMemoryAllocation")
@@ -39,16 +40,41 @@ def _path_to(name: str, **kinds: tuple[int, Kind]) -> Table:
 
 
 _STATS = _path_to("Stats", max=(0, Vector("<f4")), min=(1, Vector("<f4")))
-_TENSORS = Tables(_path_to("TensorMetadata", stats=(5, _STATS)))
-_SUBGRAPHS = Tables(_path_to("SubGraphMetadata", inputs=(2, _TENSORS), outputs=(3, _TENSORS)))
-_DESCRIPTION = _path_to("ModelMetadata", subgraphs=(3, _SUBGRAPHS))
+_NORMALIZATION = 1  # Among the types of a process unit's options, of which no other is read.
+_OPTIONS = _path_to("NormalizationOptions", mean=(0, Vector("<f4")), std=(1, Vector("<f4")))
+_UNITS = Tables(_path_to("ProcessUnit", type=(0, U8), options=(1, _OPTIONS)))
+
+
+def _description(**of_tensors: tuple[int, Kind]) -> Table:
+    tensors = Tables(_path_to("TensorMetadata", stats=(5, _STATS), **of_tensors))
+    subgraphs = Tables(_path_to("SubGraphMetadata", inputs=(2, tensors), outputs=(3, tensors)))
+    return _path_to("ModelMetadata", subgraphs=(3, subgraphs))
+
+
+def declared_ranges(model: Model) -> dict[Tensor, list[tuple[float, float]]]:
+    """For inputs of the main subgraph, the ranges that the metadata gives or implies."""
+    found: dict[Tensor, list[tuple[float, float]]] = {}
+    if (data := dict(model.metadata).get(INTERFACE_DESCRIPTION)) is None:
+        return found
+    with suppress(struct.error, LookupError, ValueError), np.errstate(all="ignore"):
+        described = Decoder(data).root(_description(units=(4, _UNITS)))["subgraphs"][0]["inputs"]
+        for entry, tensor in zip(described, model.subgraphs[0].inputs, strict=True):
+            stats = entry.get("stats", {})
+            ends = [(stats["min"], stats["max"])] if {"min", "max"} <= stats.keys() else []
+            for unit in entry.get("units", ()):
+                if unit.get("type") == _NORMALIZATION and len(tensor.shape) == 4:  # Of pixels.
+                    mean, deviation = unit["options"]["mean"], unit["options"]["std"]
+                    ends.append((-mean / deviation, (255 - mean) / deviation))
+            ranges = ((float(low.min()), float(high.max())) for low, high in ends)
+            found[tensor] = [(low, high) for low, high in ranges if 0 < high - low < np.inf]
+    return found
 
 
 def _restate_extremes(model: Model, source: Model, data: Bytes) -> Bytes:
     """The least and greatest value of an input or output that became an integer, as codes."""
     copy, old, new = data.copy(), source.subgraphs[0], model.subgraphs[0]
     try:
-        (described, *_) = Decoder(copy).root(_DESCRIPTION)["subgraphs"]
+        (described, *_) = Decoder(copy).root(_description())["subgraphs"]
     except (struct.error, LookupError, ValueError):
         return data  # Nothing can read it, so nothing is misled.
     for side in ("inputs", "outputs"):

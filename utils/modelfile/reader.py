@@ -14,7 +14,7 @@ from tflite_quantizer.utils.modelfile.archive import find_archive
 from tflite_quantizer.utils.modelfile.flatbuffer import Decoder
 from tflite_quantizer.utils.modelfile.identify import describe_file
 from tflite_quantizer.utils.modelfile.structure import check_structure
-from tflite_quantizer.utils.system.files import Bytes, release
+from tflite_quantizer.utils.system.mapping import Bytes, release
 from tflite_quantizer.utils.text import quoted
 
 Fields = dict[str, Any]

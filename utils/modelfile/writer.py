@@ -15,7 +15,7 @@ from tflite_quantizer.utils.graph.ir import Data, Model, Op, Pending, Subgraph, 
 from tflite_quantizer.utils.modelfile import schema
 from tflite_quantizer.utils.modelfile.archive import append_archive
 from tflite_quantizer.utils.modelfile.flatbuffer import MAX_SIZE, Encoder, Layout
-from tflite_quantizer.utils.system.files import release
+from tflite_quantizer.utils.system.mapping import release
 from tflite_quantizer.utils.system.threads import Task, run_tasks
 
 Fields = dict[str, Any]

@@ -1,63 +1,19 @@
-"""Mapped input whose pages can be handed back, and output that appears whole or not at all."""
+"""Paths, JSON input, and output that appears whole or not at all."""
 
 import errno
 import json
-import mmap
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
-
-import numpy as np
-from numpy.typing import NDArray
 
 from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import OutputExistsError, QuantizerError, expect
 
 StrPath = str | os.PathLike[str]
-Bytes = NDArray[np.uint8]
-
-# A page fault can map a whole 2 MB huge page. Releases are system calls, so they are batched.
-HUGE_PAGE = 1 << 21
-
-
-class _Mapping(mmap.mmap):
-    """A read-only mapping of ours, so dropping its pages cannot lose anybody's changes."""
-
-    address: int
-    done: tuple[int, int] | None = None  # The span that waits to be released.
-
-    def drop(self, start: int, end: int) -> None:
-        waiting = self.done or (start, end)
-        start, end = min(start, waiting[0]), max(end, waiting[1])
-        self.done = (start, end) if end - start < 2 * HUGE_PAGE else None
-        if self.done is None:
-            start -= start % HUGE_PAGE
-            self.madvise(mmap.MADV_DONTNEED, start, end - start + -end % HUGE_PAGE)
-
-
-def map_file(file: BinaryIO) -> Bytes:
-    """The bytes of an open file as a read-only array. Pages are read when first touched."""
-    if not os.fstat(file.fileno()).st_size:
-        return np.empty(0, np.uint8)
-    mapping = _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ)
-    data = np.frombuffer(mapping, np.uint8)
-    mapping.address = data.ctypes.data
-    return data
-
-
-def release(view: NDArray[Any]) -> None:
-    """Drop the pages behind a view of a mapped file from memory. Other arrays are left alone."""
-    owner: Any = view
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    mapping = getattr(owner, "obj", owner)
-    if not (isinstance(mapping, _Mapping) and hasattr(mmap, "MADV_DONTNEED") and view.size):
-        return
-    start = view.ctypes.data - mapping.address
-    end = start + sum((n - 1) * step for n, step in zip(view.shape, view.strides, strict=True))
-    mapping.drop(start, end + view.itemsize)
 
 
 def as_path(path: StrPath, name: str, error: type[QuantizerError] = QuantizerError) -> Path:
@@ -67,10 +23,21 @@ def as_path(path: StrPath, name: str, error: type[QuantizerError] = QuantizerErr
     return Path(path)
 
 
+def files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Through all subfolders, linked ones too, but without hidden files and folders."""
+    for path in folder.iterdir() if folder.resolve() not in above else ():
+        if not path.name.startswith("."):
+            yield from files_under(path, (*above, folder.resolve())) if path.is_dir() else [path]
+
+
 def _files(inputs: Iterable[StrPath]) -> Iterator[Path]:
     """A folder among the inputs stands for its arrays."""
     for source in map(Path, inputs):
-        yield from source.glob("*.[nN][pP][yYzZ]") if source.is_dir() else [source]
+        yield from (
+            (f for f in files_under(source) if f.match("*.[nN][pP][yYzZ]"))
+            if source.is_dir()
+            else [source]
+        )
 
 
 def check_output(path: StrPath, overwrite: bool, inputs: Iterable[StrPath] = ()) -> None:
@@ -104,7 +71,7 @@ def atomic_output(
     check_output(path, overwrite, inputs)
     final = Path(os.path.realpath(path))
     final.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = final.with_name(f".{final.name[:50]}.{os.urandom(4).hex()}.part")
+    unfinished = final.with_name(f".{final.name[:50]}.{os.urandom(4).hex()}.{os.getpid()}.part")
     try:
         with unfinished.open("xb") as file:
             yield file
@@ -119,24 +86,15 @@ def atomic_output(
             unfinished.unlink()
 
 
-def sha256(*arrays: Bytes) -> bytes:
-    import hashlib  # Loading OpenSSL is slow, and most runs need no hash.
-
-    digest = hashlib.sha256()
-    for data in arrays:
-        for at in range(0, data.size, 2 * HUGE_PAGE):
-            digest.update((part := data[at : at + 2 * HUGE_PAGE]).data)
-            release(part)
-    return digest.digest()
-
-
 def read_json(
     path: Path, error_type: type[QuantizerError], limit: int = limits.MAX_RANGES_BYTES
 ) -> Any:
     try:
-        if path.stat().st_size > limit:
+        with path.open("rb") as file:  # A pipe does not tell its size.
+            content = b"".join(islice(iter(partial(file.read, 1 << 16), b""), (limit >> 16) + 1))
+        if len(content) > limit:
             raise ValueError(limits.over("it", limit, "bytes"))
-        return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        return json.loads(content, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         cause = _syntax_problem(error)
     except RecursionError:

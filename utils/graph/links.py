@@ -7,9 +7,8 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from tflite_quantizer.planning.formats import Port
 from tflite_quantizer.utils.errors import RecipeError, unknown
-from tflite_quantizer.utils.graph.ir import Model, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Port, Tensor
 from tflite_quantizer.utils.text import quoted
 
 End = Tensor | Port

@@ -1,0 +1,185 @@
+"""A run with samples: it doubts them, checks the model on them, and hands over nothing ruined."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from tflite_quantizer.algorithms.activations.observer import Observed
+from tflite_quantizer.attempts import MIN_GAIN_DB, best_attempt, first_attempt
+from tflite_quantizer.calibration.calibrate import Calibration
+from tflite_quantizer.data.doubts import doubts, input_ranges
+from tflite_quantizer.data.samples import spread_over
+from tflite_quantizer.execution.check import MIN_SAMPLES, MIN_UNSEEN, Check, Checker
+from tflite_quantizer.execution.runtime import RunError
+from tflite_quantizer.pipeline import start
+from tflite_quantizer.planning.draft import Draft, Request
+from tflite_quantizer.planning.fragile import EFFORTS
+from tflite_quantizer.planning.interface import dead_inputs
+from tflite_quantizer.planning.params_generator import ParamsGenerator
+from tflite_quantizer.planning.plan import Decision, Plan
+from tflite_quantizer.planning.unseen import anticipated
+from tflite_quantizer.recipe.rule import ANY_OP
+from tflite_quantizer.utils import text
+from tflite_quantizer.utils.errors import AccuracyError, DataError, QuantizerError, TargetError
+from tflite_quantizer.utils.graph.ir import Tensor
+from tflite_quantizer.utils.modelfile.writer import lay_out
+from tflite_quantizer.utils.system import log
+
+Seen = Mapping[Tensor, Observed]
+
+WIDER_IO = ("int16", "float32")
+# Fitted weights are not fitted again for the check, so they go without some samples for good.
+MAX_WITHHELD_SHARE = 1 / 8
+# A few layers may leave the recipe to save a model, while the file stays near the size asked for.
+MEND_ROUNDS, MAX_GROWTH = 2, 1.5
+ALL_THE_SAME = "To go on all the same, pass --exact (exact=True in Python)"
+
+
+def run_checked(request: Request, calibration: Calibration) -> Draft:
+    run = _Run(request, calibration)
+    warnings = run.doubt(doubts(request.source.model, run.calls))
+    try:
+        draft = run.finished(request)
+    except RunError as error:  # Of the float model. A quantized one that fails is judged ruined.
+        if run.uses_data or request.gates:
+            raise
+        draft = first_attempt(run.start(request, {})).remarked(f"Not checked: {error}.")
+    warnings += run.doubt(dead_inputs(draft.plan, draft.formats, draft.bounds))
+    if (check := draft.plan.check) and check.is_ruined and not request.exact:
+        draft = run.with_wider_io(draft) or run.with_wider_layers(draft) or draft
+    if (check := draft.plan.check) and check.is_ruined:
+        if not request.exact:
+            from tflite_quantizer.refusal import explain_refusal  # It imports all of `compare`.
+
+            raise AccuracyError(explain_refusal(draft, run.checker.calls))
+        warnings.append(f"the output is ruined: {check.describe()}; see `tflq compare`")
+    if check and check.missed:
+        raise AccuracyError(
+            f"{'; '.join(check.missed)}, so nothing was written: {check.describe()}"
+        )
+    ranges = input_ranges(request.source.model, run.calls)
+    return replace(draft, plan=draft.plan.reported(inputs=tuple(ranges))).warned(*warnings)
+
+
+class _Run:
+    def __init__(self, request: Request, calibration: Calibration) -> None:
+        self.request, self.calibration, self.calls = request, calibration, calibration.calls
+        self.checker = Checker(request.source.model, request.target, self.calls, request.gates)
+        self.uses_data = any(rule.uses_data for rule in request.rules)
+        self.seen: Seen = {}
+        self.seen_in_rehearsal: Seen = {}
+
+    def doubt(self, found: Iterable[str]) -> list[str]:
+        """Samples that only check the model cannot harm it, so then a doubt is a warning."""
+        sentences = list(found)
+        if sentences and self.uses_data and not self.request.exact:
+            raise DataError(f"{sentences[0]}. {ALL_THE_SAME}")
+        return sentences
+
+    def start(self, request: Request, seen: Seen) -> Draft:
+        model = request.source.model
+        generator = ParamsGenerator(model, request.target, anticipated(model, seen, request.exact))
+        first = start(request, generator, self.calls if self.uses_data else ())
+        spare = min(int(len(self.calls) * MAX_WITHHELD_SHARE), MIN_SAMPLES)
+        if spare < MIN_UNSEEN or not _fits_weights(first):
+            return first
+        count = max(MIN_UNSEEN, min(len(self.calls) // 16, spare))
+        withheld = set(map(id, spread_over([c for c in self.calls if c.is_held_out], count)))
+        return replace(first, calls=[call for call in self.calls if id(call) not in withheld])
+
+    def finished(self, request: Request) -> Draft:
+        """The best model that the recipe allows, with its check."""
+        if self.uses_data and not self.seen:
+            statistics = self.calibration.statistics(any(r.is_static for r in request.rules))
+            self.seen = statistics.bind(request.source)
+            self.seen_in_rehearsal = statistics.without_held_out.bind(request.source)
+        first = self.start(request, self.seen)
+        if not self.calls:
+            why = "that takes samples, and saved statistics hold none"
+            if request.gates:
+                raise DataError(f"a quality floor cannot be checked: {why}")
+            return first_attempt(first).remarked(f"Not checked: {why}.")
+        draft, check = self._rehearsed(first) or self._best(first)
+        check, remark = self.checker.on_target(draft.output, check)
+        draft = draft.remarked(remark) if remark else draft
+        return replace(draft, plan=draft.plan.reported(check=check))
+
+    def _best(self, first: Draft) -> tuple[Draft, Check]:
+        judge = lambda draft: self.checker.check(draft.output, first.calls)  # noqa: E731
+        return best_attempt(first, first_attempt(first), judge)
+
+    def _rehearsed(self, first: Draft) -> tuple[Draft, Check] | None:
+        """Ranges fit the samples that they come from better than any others. So the model is
+        chosen and scored without the held-out samples, and then built again with all."""
+        known = [call for call in self.calls if not call.is_held_out]
+        if not first.plan.is_static or _fits_weights(first) or len(known) == len(self.calls):
+            return None
+        if self.seen_in_rehearsal.keys() != self.seen.keys():  # Only they reach some branch.
+            return None
+        try:
+            with log.step("rehearse without the held-out samples"):
+                blind = replace(self.start(first.request, self.seen_in_rehearsal), calls=known)
+                rehearsal, check = self._best(blind)
+        except (DataError, TargetError):  # The full statistics may do.
+            return None
+        if rehearsal.effort not in (None, EFFORTS[0]):  # It stands for the ops that it widened.
+            first = replace(first.replanned(rehearsal.fragile), effort=rehearsal.effort)
+        finished = first_attempt(first)
+        return finished, self.checker.confirm(finished.output, check)
+
+    def with_wider_io(self, ruined: Draft) -> Draft | None:
+        """Perhaps only the integer inputs or outputs ruin it. Then they get more bits, unless the
+        user chose their type."""
+        bits = min((given.bits for given in ruined.plan.interface.values()), default=32)
+        for io in WIDER_IO[bits // 16 :]:
+            other = None
+            with suppress(QuantizerError), log.step(f"try {io} inputs and outputs"):
+                other = self.finished(replace(self.request, io=io))
+            if other and other.plan.check and not other.plan.check.is_ruined:
+                assert ruined.plan.check is not None
+                why = f"with {bits}-bit ones {ruined.plan.check.findings[0].describe()}"
+                if not self.request.chooses_io:
+                    return other.warned(f"the inputs and outputs are {io}, since {why}")
+                raise AccuracyError(
+                    f"the model needs wider inputs or outputs, so none was written: {why}, which "
+                    f"is badly damaged. --io {io} works (io={io!r} in Python). {ALL_THE_SAME}"
+                )
+        return None
+
+    def with_wider_layers(self, ruined: Draft) -> Draft | None:
+        """Perhaps a few layers ruin it. Then they get the rules that `compare` would suggest."""
+        from tflite_quantizer.refusal import worst_layers  # It imports all of `compare`.
+
+        draft, most = ruined, MAX_GROWTH * lay_out(ruined.output).size
+        for _ in range(0 if ruined.fitted else MEND_ROUNDS):
+            free = {d.scope for d in draft.plan.decisions if _is_wildcard(d, draft.plan)}
+            layers = [x for x in worst_layers(draft, self.checker.calls) if x.scope in free]
+            rules = tuple(layer.rule for layer in layers if layer.rule)
+            if not (before := draft.plan.check) or not rules:
+                return None
+            try:
+                with log.step(f"give {len(rules)} layers more bits"):
+                    draft = self.finished(replace(draft.request, rules=draft.request.rules + rules))
+            except QuantizerError:
+                return None
+            check = draft.plan.check
+            if not check or lay_out(draft.output).size > most:
+                return None
+            if not check.is_ruined:
+                assert ruined.plan.check is not None
+                count = text.count(len(draft.request.rules) - len(ruined.request.rules), "layer")
+                why = ruined.plan.check.findings[0].describe()
+                return draft.warned(
+                    f"{count} got more bits than the recipe says, since otherwise {why}"
+                )
+            if check.quality_db < before.quality_db + MIN_GAIN_DB:
+                return None
+        return None
+
+
+def _is_wildcard(decision: Decision, plan: Plan) -> bool:
+    return decision.rule is not None and plan.rules[decision.rule].operation == ANY_OP
+
+
+def _fits_weights(draft: Draft) -> bool:
+    return any("hessian" in decision.steps for decision in draft.plan.decisions)

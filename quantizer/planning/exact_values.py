@@ -1,0 +1,124 @@
+"""Finds floats that are no signal, or whose range calibration cannot know.
+
+A signal bears rounding. An id, a count or a loop's clock does not, and is wrong when it is nearly
+right.
+"""
+
+from collections.abc import Container, Iterator
+
+import numpy as np
+
+from tflite_quantizer.ops.macs import macs
+from tflite_quantizer.ops.row import Fixed
+from tflite_quantizer.ops.table import DETECTION_OP, row_of, selects
+from tflite_quantizer.planning.flow import Flow, Region, is_layer
+from tflite_quantizer.planning.reasons import Reason
+from tflite_quantizer.utils.graph.ir import Op, Subgraph, Tensor
+
+Found = Iterator[tuple[Region, Reason]]
+
+INDEX_TYPES = ("INT32", "INT64")  # Narrower integers hold pixels or sound.
+ROUNDING, WHOLE_ARITHMETIC = ("ROUND", "FLOOR", "CEIL"), ("ADD", "SUB", "MUL", "SUM", "ABS", "NEG")
+ADDING = ("ADD", "SUB", "ADD_N")
+# Layers around an unreached branch leave the recipe while they are this share of all
+# multiply-accumulates, or too few to matter. Beyond that, only the nearest do. Round figures.
+MAX_SHARE, FEW_MACS = 0.2, 10**6
+
+
+def ids(flow: Flow) -> Found:
+    """Floats that are cast to an index or tested for equality, with no layer before them."""
+    casts = (op for op in flow.ops("CAST") if op.outputs[0].type in INDEX_TYPES)
+    for op in (*casts, *flow.ops("EQUAL", "NOT_EQUAL")):
+        floats = [tensor for tensor in flow.computed(op) if tensor.type == "FLOAT32"]
+        if floats and flow.signals.isdisjoint(floats):
+            region = flow.back(floats, lambda op: op.kind != "SHAPE")
+            # A test for equality alone may be a mask for padding, on values that are a signal.
+            yield (
+                Region(region.ops | {op}, region.tensors if op.kind == "CAST" else set()),
+                Reason.IDS,
+            )
+
+
+def whole_numbers(flow: Flow) -> tuple[set[Tensor], set[Tensor]]:
+    """The float tensors that hold only whole numbers, and those that hold some."""
+    casts = (op for op in flow.ops("CAST") if op.operands[0].type in (*INDEX_TYPES, "BOOL"))
+    made = [op.outputs[0] for op in (*casts, *flow.ops(*ROUNDING))]
+    made += [
+        t for op in flow.ops("CUSTOM") if op.custom_code == DETECTION_OP for t in op.outputs[1::2]
+    ]
+    whole = {tensor for tensor in made if tensor.type == "FLOAT32"}
+    some = set(whole)
+
+    def is_whole(tensor: Tensor) -> bool:
+        constant = flow.constants.get(tensor)
+        return not np.modf(constant.floats())[0].any() if constant else tensor in whole
+
+    for op in flow.model.ops() if whole else ():
+        floats = [tensor for tensor in op.operands if tensor.type == "FLOAT32"]
+        results = [tensor for tensor in op.outputs if tensor.type == "FLOAT32"]
+        if not some.isdisjoint(floats) and (row_of(op).copies or op.kind in WHOLE_ARITHMETIC):
+            whole.update(results if all(map(is_whole, floats)) else ())
+            some.update(results if row_of(op).copies else whole.intersection(results))
+    return whole, some
+
+
+def loop_conditions(flow: Flow) -> Found:
+    """A loop whose condition is nearly right may never end."""
+    graphs = flow.model.subgraphs
+    for loop in flow.ops("WHILE"):
+        inside = {op for index in loop.callees for op in graphs[index].ops}
+
+        def takes(op: Op, inside: Container[Op] = inside) -> bool:
+            is_choice = (row_of(op).scale == "none" and not row_of(op).compares) or selects(op)
+            return not is_choice and (op in inside or not is_layer(op))
+
+        yield flow.back(graphs[loop.callees[0]].outputs, takes), Reason.LOOP_CONDITION
+
+
+def accumulators(flow: Flow) -> Found:
+    """A state that small amounts are added to would lose each of them to rounding."""
+    variables = [op.outputs[0] for op in flow.ops("READ_VARIABLE")]
+    carried = [t for op in flow.ops("WHILE") for t in flow.model.subgraphs[op.callees[1]].inputs]
+
+    def keeps(op: Op) -> bool:
+        row, is_scaled = row_of(op), op.kind in ("MUL", "DIV") and len(flow.computed(op)) == 1
+        is_in_place = row.copies and not row.joins and op.operands[-1].size == op.outputs[0].size
+        return bool(
+            op.kind in ADDING
+            or is_scaled
+            or row.layout
+            or is_in_place
+            or row.calls
+            or row.uses_variable
+        )
+
+    def limits(op: Op) -> bool:
+        is_weighted = is_layer(op) and op.operand(1) in flow.constants
+        return is_weighted or isinstance(row_of(op).scale, Fixed)
+
+    for state in (tensor for tensor in (*variables, *carried) if tensor.type == "FLOAT32"):
+        cycle = flow.on([state], keeps).ops & flow.back([state], keeps).ops
+        if any(op.kind in ADDING for op in cycle):
+            yield Region(cycle), Reason.ACCUMULATES
+            # Without a decay it outgrows any range, and so does what is computed from it.
+            if state in variables and not any(op.kind in ("MUL", "DIV") for op in cycle):
+                yield flow.on([state], lambda op: True, limits), Reason.ACCUMULATES
+
+
+def unreached_branches(flow: Flow, seen: Container[Tensor]) -> Found:
+    """The inputs that take such a branch are unlike the samples, and so is what it gives."""
+
+    def is_unreached(graph: Subgraph) -> bool:
+        made = (*graph.inputs, *(tensor for op in graph.ops for tensor in op.outputs))
+        floats = [t for t in made if t.type == "FLOAT32" and t not in flow.constants]
+        return bool(floats) and not any(tensor in seen for tensor in floats)
+
+    for op in flow.ops("IF"):
+        if sum(is_unreached(flow.model.subgraphs[index]) for index in op.callees) != 1:
+            continue
+        most = max(MAX_SHARE * sum(map(macs, flow.model.ops())), FEW_MACS)
+        for walk, starts in ((flow.back, op.operands[:1]), (flow.on, op.outputs)):
+            region = walk(starts, lambda op: op.kind != "SHAPE")
+            if sum(map(macs, region.ops)) > most:
+                region = walk(starts, lambda op: op.kind != "SHAPE", is_layer)
+            yield Region(region.ops | {op}, region.tensors), Reason.UNREACHED_BRANCH

@@ -1,0 +1,81 @@
+"""Widens statistics for what the samples did not show, and other inputs will."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL, Observed
+from tflite_quantizer.algorithms.activations.ranges import Histogram
+from tflite_quantizer.ops.constants import find_constants
+from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.planning.flow import Flow
+from tflite_quantizer.utils.graph.ir import Model, Tensor
+
+# The figures here are round ones.
+# If a tensor's peak is this many times that of an average sample, further samples will top it.
+UNSETTLED = 1.3
+FEW_SAMPLES, FEWEST_SAMPLES = 64, 4  # Ranges from fewer keep room, and from the fewest always do.
+RARE_SHARE = 1e-4  # Of an output's values. One in a thousand is usual for a classifier's best.
+
+
+def anticipated(
+    model: Model, observed: Mapping[Tensor, Observed], exact: bool
+) -> dict[Tensor, Observed]:
+    """With `exact`, only as far as the model would be wrong otherwise."""
+    seen = dict(observed)
+    if not exact:
+        rare = _behind_rare_events(model, observed)
+        seen = {t: replace(_with_room(own), keeps_extremes=t in rare) for t, own in seen.items()}
+    _add_idle_masks(model, seen)
+    return seen
+
+
+def _with_room(seen: Observed) -> Observed:
+    if seen.samples >= FEW_SAMPLES:
+        return seen
+    peak, usual = max(-seen.low, seen.high), max(-seen.average_low, seen.average_high)
+    is_unsettled = peak > UNSETTLED * usual or seen.samples < FEWEST_SAMPLES
+    channels = seen.channels and replace(seen.channels, is_unsettled=is_unsettled)
+    return replace(seen, channels=channels, needs_room=True)
+
+
+def _behind_rare_events(model: Model, seen: Mapping[Tensor, Observed]) -> set[Tensor]:
+    """What feeds an output that exists to find rare events. There the outliers are the signal."""
+    outputs = (tensor for entry in model.entry_points() for _, tensor in entry.outputs)
+    rare = [tensor for tensor in outputs if tensor in seen and _is_rare(seen[tensor])]
+    return (
+        Flow(model).back(rare, lambda op: row_of(op).yields != "distribution").tensors
+        if rare
+        else set()
+    )
+
+
+def _is_rare(seen: Observed) -> bool:
+    """Whether hardly any values come near the extreme."""
+    if not (seen.bins.size and math.isfinite(seen.high - seen.low)):
+        return False
+    histogram = Histogram.of(seen, seen.low, seen.high)
+    peak = max(-seen.low, seen.high)
+    near = histogram.counts[np.abs(histogram.centres) > peak / 2].sum()
+    return bool(near < RARE_SHARE * seen.counts.sum())
+
+
+def _add_idle_masks(model: Model, seen: dict[Tensor, Observed]) -> None:
+    """A mask that hid nothing in any sample must still work, as for a first padded input."""
+    constants, masks = find_constants(model), dict[Tensor, float]()
+    for op in model.ops() if seen else ():
+        row, known = row_of(op), seen.get(op.outputs[0]) if op.outputs else None
+        if not known or known.low <= MASK_LEVEL:
+            continue
+        levels = [masks[t] for t in op.operands if t in masks and (row.copies or op.kind == "ADD")]
+        if op.kind in ("SELECT", "SELECT_V2", "MUL") and (
+            op.kind != "MUL" or known.low == known.high == 0
+        ):
+            levels += [constants[t].extent()[0] for t in op.operands if t in constants]
+        if min(levels, default=0) <= MASK_LEVEL:
+            masks[op.outputs[0]] = min(levels)
+            seen[op.outputs[0]] = replace(known, low=min(levels), channels=None)
+            for factor in (t for t in op.operands if op.kind == "MUL" and t in seen):
+                seen[factor] = Observed.spanning(0, 1)

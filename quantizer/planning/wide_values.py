@@ -1,0 +1,195 @@
+"""Finds values that span too many orders of magnitude for 8 bits, and whose small ones matter."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from tflite_quantizer.algorithms.activations.observer import Doubles, Observed
+from tflite_quantizer.ops.row import Fixed
+from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.planning.exact_values import Found
+from tflite_quantizer.planning.flow import Flow, Region, is_layer
+from tflite_quantizer.planning.reasons import Reason
+from tflite_quantizer.planning.weights import Weight, find_weights
+from tflite_quantizer.utils.decibels import decibels
+from tflite_quantizer.utils.graph.ir import Op, Tensor
+
+# The figures here are round ones, not tuned.
+MAGNIFYING = ("LOG", "DIV", "RSQRT", "SQRT", "POW")  # They tell small values apart.
+MAGNITUDES = ("SQUARE", "ABS", "POW")
+MAX_DEPTH = 16  # Ops between such an op and the product that feeds it.
+MIN_SPAN = 32.0  # Where the largest value is at most this many times the least, 8 bits will do.
+MIN_OFFSET = 0.1  # An added constant of this size keeps small values from mattering.
+UNLIKE = 16.0  # Columns this far apart in size leave the small ones 4 of their 8 bits.
+SAMPLED_ROWS = 96
+# A layer this small, by itself or beside all weights, simply stays float.
+FEW_WEIGHTS, MAX_SHARE = 1024, 0.2
+# The predicted SQNR of a first layer, below which the raw values before it keep more bits. For the
+# layer's own input the limit is lower, since balancing mends much.
+MIN_RAW_DB, MIN_INPUT_DB = 20.0, 5.0
+
+
+def magnified(flow: Flow, seen: Mapping[Tensor, Observed]) -> Found:
+    """The way from a product, or from an input, to a logarithm, a divisor or a root."""
+    for root in flow.ops(*MAGNIFYING):
+        domain = row_of(root).domain
+        operand = root.required(domain.operand if domain else 0)
+        if (known := seen.get(operand)) and 0 < known.high <= MIN_SPAN * known.low:
+            continue
+        feeders = _Feeders(flow, root)
+        if feeders.reach(operand, is_mild=not (domain and domain.is_strict)):
+            yield Region({root}), Reason.MAGNIFIED
+            yield from feeders.found
+
+
+class _Feeders:
+    def __init__(self, flow: Flow, root: Op) -> None:
+        self.flow, self.is_logarithm = flow, root.kind == "LOG"
+        self.found: list[tuple[Region, Reason]] = []
+        self._known: dict[tuple[Tensor, bool, bool], bool] = {}
+
+    def reach(self, tensor: Tensor, is_mild: bool, is_power: bool = False, depth: int = 0) -> bool:
+        """Whether the tensor comes from something that needs its range. If it `is_mild`, only a
+        filter bank does. It `is_power` once a square or a magnitude has been passed."""
+        if (key := (tensor, is_mild, is_power)) not in self._known:
+            self._known[key] = depth < MAX_DEPTH and self._reach(tensor, is_mild, is_power, depth)
+        return self._known[key]
+
+    def _reach(self, tensor: Tensor, is_mild: bool, is_power: bool, depth: int) -> bool:
+        flow = self.flow
+        if self.is_logarithm and self._front_end(tensor):
+            return True
+        if (op := flow.producers.get(tensor)) is None:
+            return False
+        row, operands = row_of(op), [t for t in flow.computed(op) if t.type == "FLOAT32"]
+        if is_layer(op):
+            return self._layer(op, is_mild, is_power, depth)
+        # An average of many values is never tiny. A sum of two may be a power spectrum.
+        is_average = row.sums and operands and operands[0].size > 2 * tensor.size
+        if (
+            row.yields
+            or isinstance(row.scale, Fixed)
+            or row.calls
+            or is_average
+            or op.kind == "EXP"
+        ):
+            reaches = bool(row.yields) and self.is_logarithm and not is_mild
+        else:
+            terms = (flow.constants.get(t) for t in op.operands if op.kind in ("ADD", "MAXIMUM"))
+            is_mild |= any(term.extent()[0] >= MIN_OFFSET for term in terms if term)
+            is_power |= op.kind in MAGNITUDES or (op.kind == "MUL" and op.inputs[0] is op.inputs[1])
+            reaches = sum(self.reach(t, is_mild, is_power, depth + 1) for t in operands) > 0
+        self.found += [(Region({op}), Reason.MAGNIFIED)] * reaches
+        return reaches
+
+    def _layer(self, op: Op, is_mild: bool, is_power: bool, depth: int) -> bool:
+        if (weight := _only_weight(op, self.flow)) is None:
+            return False
+        source = self.flow.computed(op)[0]
+        if is_power:  # A Fourier transform, whose quiet bins come about by cancellation.
+            reaches = (self.is_logarithm or not is_mild) and self._front_end(source)
+            self.found += [(Region({op}), Reason.SPECTRUM)] * reaches
+            return reaches
+        is_filter_bank = weight.constant.sample(SAMPLED_ROWS, weight.axis).min() >= 0
+        if is_filter_bank and not self._front_end(source):
+            self.reach(source, False, False, depth + 1)
+        reaches = bool(is_filter_bank) or not is_mild
+        self.found += [(Region({op}), Reason.MAGNIFIED)] * reaches
+        return reaches
+
+    def _front_end(self, tensor: Tensor) -> bool:
+        """If no layer comes before the tensor, all that does is found."""
+        if tensor in self.flow.signals or tensor in self.flow.constants:
+            return False
+        self.found.append(
+            (self.flow.back([tensor], lambda op: op.kind != "SHAPE"), Reason.MAGNIFIED)
+        )
+        return True
+
+
+def _only_weight(op: Op, flow: Flow) -> Weight | None:
+    layout = row_of(op).weights
+    weights = find_weights(op, layout, flow.constants) if layout else ()
+    return (
+        None
+        if isinstance(weights, Reason) or len(weights) != 1 or not flow.computed(op)
+        else weights[0]
+    )
+
+
+def first_layers(flow: Flow) -> Iterator[tuple[Op, Weight, Doubles]]:
+    """The layers that read raw inputs, each with the size of its weights for each input channel."""
+    raw = {tensor for entry in flow.model.entry_points() for _, tensor in entry.inputs}
+    for op in flow.model.ops():
+        if raw.isdisjoint(op.inputs):
+            continue
+        row = row_of(op)
+        if not is_layer(op):
+            if not row.sums and (row.joins or len(flow.computed(op)) == 1):
+                raw.update(op.outputs if not row.use or op.inputs[0] in raw else ())
+        elif row.use in ("dense", "matmul", "convolution") and (weight := _only_weight(op, flow)):
+            rows = weight.constant.sample(SAMPLED_ROWS, weight.axis).astype(np.float64)
+            is_by_tap = row.is_convolution and weight.axis == 0
+            rows = rows.reshape(
+                len(rows), -1, weight.constant.shape[-1] if is_by_tap else rows.shape[1]
+            )
+            with np.errstate(all="ignore"):
+                power = np.square(rows).mean(axis=1)
+                power = power[power.any(axis=1)]
+                sizes = np.sqrt((power / power.mean(axis=1, keepdims=True)).sum(axis=0))
+            if sizes.any() and np.isfinite(sizes).all():
+                yield op, weight, sizes
+
+
+def unevenness(weight: Weight, sizes: Doubles) -> float:
+    """How many times the largest column is the smallest, or 1 if chance explains that."""
+    ratio = float(sizes.max() / sizes[sizes > 0].min())
+    values = weight.constant.size // len(sizes)  # With few in a column, some are tiny by chance.
+    return ratio if ratio > UNLIKE * max(8 / values, 1) ** 2 else 1.0
+
+
+def unlike_columns(flow: Flow) -> Found:
+    """Features of unlike sizes show in the first layer's columns, which make up for them."""
+    for op, weight, sizes in first_layers(flow):
+        if unevenness(weight, sizes) > 1:
+            yield (
+                Region({op}),
+                Reason.UNLIKE_COLUMNS if _is_small(weight, flow) else Reason.RESCALED,
+            )
+
+
+def _is_small(weight: Weight, flow: Flow) -> bool:
+    total = sum(t.size for t in flow.model.tensors() if t.data is not None)
+    return weight.constant.size <= max(min(FEW_WEIGHTS, total / 2), MAX_SHARE * total)
+
+
+def raw_values(flow: Flow, seen: Mapping[Tensor, Observed]) -> Found:
+    """Inputs of unlike sizes or with large offsets, up to where the model has normalized them."""
+    for op, weight, sizes in first_layers(flow):
+        tensor, last = flow.computed(op)[0], op
+        channels = seen[tensor].channels if tensor in seen else None
+        if not channels or len(channels.low) != len(sizes):
+            continue
+        shares, chain = channels.variance * sizes**2, [op]
+        while (
+            (known := seen.get(tensor)) and known.channels and len(known.channels.low) == len(sizes)
+        ):
+            step = (max(known.high, 0) - min(known.low, 0)) / 255
+            lost = np.minimum(step**2 / 12 / np.maximum(known.channels.variance, 1e-300), 1)
+            sqnr = decibels(shares.sum(), float(shares @ lost)) if shares.any() else np.inf
+            if sqnr < (
+                MIN_RAW_DB
+                if last is not op
+                else MIN_INPUT_DB
+                if _is_small(weight, flow)
+                else -np.inf
+            ):
+                region = flow.back([tensor], lambda op: not is_layer(op))
+                yield (
+                    Region(region.ops | set(chain[1:] or chain), region.tensors),
+                    Reason.RAW_VALUES,
+                )
+            if not (producer := flow.producers.get(tensor)) or len(flow.computed(producer)) != 1:
+                break
+            tensor, last = flow.computed(producer)[0], producer
+            chain.append(producer)
