@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from tflite_quantizer.algorithms.activations.observer import Observed
-from tflite_quantizer.attempts import MIN_GAIN_DB, best_attempt, first_attempt
+from tflite_quantizer.attempts import MIN_GAIN_DB, best_attempt, build_like, first_attempt
 from tflite_quantizer.calibration.calibrate import Calibration
 from tflite_quantizer.data.doubts import doubts, input_ranges
 from tflite_quantizer.data.samples import spread_over
@@ -13,14 +14,19 @@ from tflite_quantizer.execution.check import MIN_SAMPLES, MIN_UNSEEN, Check, Che
 from tflite_quantizer.execution.runtime import RunError
 from tflite_quantizer.pipeline import start
 from tflite_quantizer.planning.draft import Draft, Request
-from tflite_quantizer.planning.fragile import EFFORTS
 from tflite_quantizer.planning.interface import dead_inputs
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.planning.unseen import anticipated
 from tflite_quantizer.recipe.rule import ANY_OP
 from tflite_quantizer.utils import text
-from tflite_quantizer.utils.errors import AccuracyError, DataError, QuantizerError, TargetError
+from tflite_quantizer.utils.errors import (
+    AccuracyError,
+    DataError,
+    QuantizerError,
+    RecipeError,
+    TargetError,
+)
 from tflite_quantizer.utils.graph.ir import Tensor
 from tflite_quantizer.utils.modelfile.writer import lay_out
 from tflite_quantizer.utils.system import log
@@ -99,33 +105,37 @@ class _Run:
             if request.gates:
                 raise DataError(f"a quality floor cannot be checked: {why}")
             return first_attempt(first).remarked(f"Not checked: {why}.")
-        draft, check = self._rehearsed(first) or self._best(first)
+        draft, check = best_attempt(
+            first, first_attempt(first), partial(self._judge, self._blind(first))
+        )
         check, remark = self.checker.on_target(draft.output, check)
         draft = draft.remarked(remark) if remark else draft
         return replace(draft, plan=draft.plan.reported(check=check))
 
-    def _best(self, first: Draft) -> tuple[Draft, Check]:
-        judge = lambda draft: self.checker.check(draft.output, first.calls)  # noqa: E731
-        return best_attempt(first, first_attempt(first), judge)
-
-    def _rehearsed(self, first: Draft) -> tuple[Draft, Check] | None:
-        """Ranges fit the samples that they come from better than any others. So the model is
-        chosen and scored without the held-out samples, and then built again with all."""
+    def _blind(self, first: Draft) -> Draft | None:
+        """The same start without the held-out samples, if a rehearsal can do without them."""
         known = [call for call in self.calls if not call.is_held_out]
         if not first.plan.is_static or _fits_weights(first) or len(known) == len(self.calls):
             return None
         if self.seen_in_rehearsal.keys() != self.seen.keys():  # Only they reach some branch.
             return None
-        try:
-            with log.step("rehearse without the held-out samples"):
-                blind = replace(self.start(first.request, self.seen_in_rehearsal), calls=known)
-                rehearsal, check = self._best(blind)
-        except (DataError, TargetError):  # The full statistics may do.
+        with suppress(RecipeError):  # The full statistics may still do.
+            return replace(self.start(first.request, self.seen_in_rehearsal), calls=known)
+        return None
+
+    def _judge(self, blind: Draft | None, draft: Draft, to_beat: float) -> Check:
+        """Ranges fit the samples that they come from better than any others. So the same plan is
+        built without the held-out samples too, and scored on those."""
+
+        def rehearse() -> Check | None:
+            with suppress(DataError, TargetError), log.step("rehearse without held-out samples"):
+                assert blind is not None
+                return self.checker.check(build_like(draft, blind).output, blind.calls)
             return None
-        if rehearsal.effort not in (None, EFFORTS[0]):  # It stands for the ops that it widened.
-            first = replace(first.replanned(rehearsal.fragile), effort=rehearsal.effort)
-        finished = first_attempt(first)
-        return finished, self.checker.confirm(finished.output, check)
+
+        if blind is None:
+            return self.checker.check(draft.output, draft.calls)
+        return self.checker.check_with(draft.output, rehearse, to_beat)
 
     def with_wider_io(self, ruined: Draft) -> Draft | None:
         """Perhaps only the integer inputs or outputs ruin it. Then they get more bits, unless the

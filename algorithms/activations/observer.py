@@ -15,8 +15,8 @@ AVERAGE_MEMORY = 0.95  # Decay of the moving averages: higher is steadier but sl
 # standard deviations from the mean. Wider ranges clip less and round more coarsely. Round figures.
 CLIPPED_SHARE = 1e-4
 MIN_LEAP, MAX_LEAP = 4.0, 12.0
-# The same for unsettled channels. Chosen on the calibration data of four networks, with 16 to 32
-# samples calibrating and the others scoring.
+# The same for channels whose extremes still grow. Chosen on the calibration data of four networks,
+# with 16 to 32 samples calibrating and the others scoring.
 UNSETTLED_SHARE, UNSETTLED_LEAP = 1e-5, 30.0
 
 # A value's bin is its sign, its exponent and four more bits. Bins are thus at most 6% wide at any
@@ -39,7 +39,7 @@ class Channels:
     squares: Doubles
     count: int
     is_likely: bool = False  # Whether `low` and `high` have been widened already.
-    is_unsettled: bool = False  # Whether more samples would move the extremes much.
+    growth: float = 0.0  # The share by which more samples are expected to move the extremes.
 
     @property
     def mean(self) -> Doubles:
@@ -59,7 +59,9 @@ class Channels:
         if self.is_likely:
             return self.low, self.high
         low, high = self._likely_end(self.low), self._likely_end(self.high)
-        return np.clip(low, self.low.min(), self.low), np.clip(high, self.high, self.high.max())
+        ends = np.clip(low, self.low.min(), self.low), np.clip(high, self.high, self.high.max())
+        low, high = (end + self.growth * (end - self.mean) * (end != 0) for end in ends)
+        return low, high
 
     def _likely_end(self, end: Doubles) -> Doubles:
         # Each extreme's distance from the mean of the channel's other values, in their deviations.
@@ -67,7 +69,7 @@ class Channels:
         mean = (self.total - end) / others
         deviation = np.sqrt(np.maximum((self.squares - end**2) / others - mean**2, 1e-60))
         share, most = (
-            (UNSETTLED_SHARE, UNSETTLED_LEAP) if self.is_unsettled else (CLIPPED_SHARE, MAX_LEAP)
+            (UNSETTLED_SHARE, UNSETTLED_LEAP) if self.growth else (CLIPPED_SHARE, MAX_LEAP)
         )
         leaps = np.minimum(np.abs(end - mean) / deviation, most)
         leap = np.quantile(leaps, max(1 - self.count * share, 0))
@@ -100,7 +102,7 @@ class Observed:
     counts: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     channels: Channels | None = None
     # For the default range method. Neither is observed or saved: see `planning/unseen.py`.
-    needs_room: bool = False
+    room: float = 0.0  # From 0 to 1: how much of the expected growth of its range to allow for.
     keeps_extremes: bool = False
 
     @classmethod

@@ -79,10 +79,10 @@ def _mse(histogram: Histogram, levels: int) -> Range:
 def with_room(seen: Observed, chosen: Range) -> Range:
     """The extremes of few values fall short of those to come. For a normal distribution they grow
     with the root of the logarithm of the count. An end at zero stays there."""
-    if not (seen.needs_room and 0 < (count := int(seen.counts.sum())) < ENOUGH_VALUES):
+    if not (seen.room and 0 < (count := int(seen.counts.sum())) < ENOUGH_VALUES):
         return chosen
     growth = math.sqrt(math.log(ENOUGH_VALUES) / math.log(max(count, FEWEST_VALUES))) - 1
-    low, high = chosen
+    (low, high), growth = chosen, growth * seen.room
     room = growth * (min(high, seen.high) - max(low, seen.low)) / (2 if seen.low * seen.high else 1)
     return low - room * (seen.low < 0), high + room * (seen.high > 0)
 

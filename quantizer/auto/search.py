@@ -167,7 +167,7 @@ class Search:
                 draft = start(replace(self.request, rules=rules), self.generator, self.calls)
                 if can_retry(best := first_attempt(draft)):
                     best, _ = best_attempt(
-                        draft, best, lambda d: self.checker.check(d.output, d.calls)
+                        draft, best, lambda d, _: self.checker.check(d.output, d.calls)
                     )
                 count = len(self.held_out)
                 parts = [range(at, count, PARTS) for at in range(min(PARTS, count))]

@@ -1,7 +1,7 @@
 """A run's check of its own result, on as many of its samples as it can afford."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -29,6 +29,7 @@ MACS_TO_SPEND, VALUES_TO_SPEND, MICRO_MACS_TO_SPEND = 10**10, 10**7, 10**9
 INT16_COST = 30  # Measured: LiteRT's int16 kernels take 20 to 35 times as long as float.
 MIN_UNSEEN = 4  # Figures from fewer samples are mostly chance, so then all samples count.
 SPARE_DB = 5.0  # Retries cost speed, so an SQNR that is close may have a quality this much lower.
+UNSEEN_DB = 1.5  # About what a rehearsal loses by its fewer samples. A round figure.
 MICRO_MACS_PER_SECOND = 10**7  # For the time limit. Its reference kernels do 50 times that.
 
 
@@ -125,21 +126,20 @@ class Checker:
         unseen = {n for n, c in enumerate(self.calls) if self._originals[id(c)] not in known}
         return self._check(quantized, None, len(self.calls), unseen)
 
-    def confirm(self, finished: Model, rehearsed: Check) -> Check:
-        """The check of a model like the finished one, unless the finished one does worse. Where
-        runs are costly, two samples must do to show that nothing broke."""
-        is_costly = _cost(finished) * MIN_SAMPLES > 10 * MACS_TO_SPEND
-        check = (
-            self._check(finished, as_shipped, 2, ())
-            if is_costly
-            else self.check(finished, self._all)
-        )
-        is_worse = check.is_ruined > rehearsed.is_ruined
-        if is_costly:
-            return check if is_worse and check.quality_db < DAMAGED_DB / 2 else rehearsed
-        return (
-            replace(check, held_out=0) if is_worse or check.fails > rehearsed.fails else rehearsed
-        )
+    def check_with(
+        self, finished: Model, rehearse: Callable[[], Check | None], to_beat: float
+    ) -> Check:
+        """The check of a rehearsal, unless the finished model does worse. Where runs are costly,
+        two samples must do to show that nothing broke in that one."""
+        if _cost(finished) * MIN_SAMPLES > 10 * MACS_TO_SPEND and (rehearsed := rehearse()):
+            if rehearsed.is_ruined or rehearsed.margin_db <= to_beat:
+                return rehearsed
+            check = self._check(finished, as_shipped, 2, ())
+            return check if check.quality_db < DAMAGED_DB / 2 else rehearsed
+        check = self.check(finished, self._all)
+        if check.fails or check.margin_db <= to_beat or not (rehearsed := rehearse()):
+            return check
+        return replace(rehearsed, margin_db=min(check.margin_db, rehearsed.margin_db + UNSEEN_DB))
 
     def on_target(self, finished: Model, check: Check) -> tuple[Check, str]:
         """The worse of `check` and one on the target's own runtime, and what to say about that."""

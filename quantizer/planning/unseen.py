@@ -17,6 +17,7 @@ from tflite_quantizer.utils.graph.ir import Model, Tensor
 # If a tensor's peak is this many times that of an average sample, further samples will top it.
 UNSETTLED = 1.3
 FEW_SAMPLES, FEWEST_SAMPLES = 64, 4  # Ranges from fewer keep room, and from the fewest always do.
+MANY_SAMPLES, LEAST_GROWTH = 256, 0.05  # The room is for this many, and from the fewest this share.
 RARE_SHARE = 1e-4  # Of an output's values. One in a thousand is usual for a classifier's best.
 
 
@@ -36,9 +37,11 @@ def _with_room(seen: Observed) -> Observed:
     if seen.samples >= FEW_SAMPLES:
         return seen
     peak, usual = max(-seen.low, seen.high), max(-seen.average_low, seen.average_high)
-    is_unsettled = peak > UNSETTLED * usual or seen.samples < FEWEST_SAMPLES
-    channels = seen.channels and replace(seen.channels, is_unsettled=is_unsettled)
-    return replace(seen, channels=channels, needs_room=True)
+    growth = LEAST_GROWTH if seen.samples < FEWEST_SAMPLES else 0.0
+    if UNSETTLED * usual < peak < math.inf:  # Peaks rise with the logarithm of the sample count.
+        growth = (1 - usual / peak) * math.log(MANY_SAMPLES / seen.samples, seen.samples + 1)
+    channels = seen.channels and replace(seen.channels, growth=min(growth, 1))
+    return replace(seen, channels=channels, room=1 - seen.samples / FEW_SAMPLES)
 
 
 def _behind_rare_events(model: Model, seen: Mapping[Tensor, Observed]) -> set[Tensor]:
