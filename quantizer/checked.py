@@ -38,6 +38,7 @@ WIDER_IO = ("int16", "float32")
 MAX_WITHHELD_SHARE = 1 / 8
 # A few layers may leave the recipe to save a model, while the file stays near the size asked for.
 MEND_ROUNDS, MAX_GROWTH = 2, 1.5
+BLAMELESS_DB = 20  # A layer this far above the worst adds a hundredth of its error.
 ALL_THE_SAME = "To go on all the same, pass --exact (exact=True in Python)"
 
 
@@ -164,7 +165,8 @@ class _Run:
         for _ in range(0 if ruined.fitted else MEND_ROUNDS):
             free = {d.scope for d in draft.plan.decisions if _is_wildcard(d, draft.plan)}
             layers = [x for x in worst_layers(draft, self.checker.calls) if x.scope in free]
-            rules = tuple(layer.rule for layer in layers if layer.rule)
+            worst = min((x.own_sqnr_db for x in layers if x.rule), default=0)
+            rules = tuple(x.rule for x in layers if x.rule and x.own_sqnr_db < worst + BLAMELESS_DB)
             if not (before := draft.plan.check) or not rules:
                 return None
             try:

@@ -1,17 +1,19 @@
 """`Quantizer.auto` and `tflq auto`."""
 
+import errno
 import json
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import containers
 import numpy as np
 import pytest
-from builder import Graph
+from builder import Graph, fb
 from rewrite_models import inputs_for, quality
 from runtimes import LITERT, MICRO, MODELS
 
-from tflite_quantizer import AccuracyError, DataError, Quantizer, QuantizerError, Recorder
+from tflite_quantizer import AccuracyError, DataError, Quantizer, QuantizerError, Recorder, Result
 from tflite_quantizer.cli import main
 
 DIGITS = (MODELS / "digits.tflite").read_bytes()
@@ -142,3 +144,34 @@ def test_the_command_writes_a_model_a_recipe_and_a_page(tmp_path, monkeypatch, c
     assert "<svg" in (tmp_path / "page.html").read_text()
     assert main(["quantize", *common, "--recipe", report["recipe_file"], "-o", "again.tflite"]) == 0
     assert (tmp_path / "again.tflite").read_bytes() == written
+
+
+@pytest.mark.parametrize("step", ["to_html", "_write"])
+def test_the_command_writes_all_of_its_files_or_none(step, tmp_path, monkeypatch, capsys):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    g = Graph()
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m.tflite").write_bytes(
+        g.outputs(g.dense(g.input([1, 64]), g.weights(64, 64))).bytes()
+    )
+    np.save("x.npy", g.weights(8, 1, 64))
+    monkeypatch.setattr(Result, step, fail)
+    assert (
+        main(["auto", "m.tflite", "--calibration", "x.npy", "--min-sqnr", "20", "--html", "p"]) == 1
+    )
+    assert "No space left" in capsys.readouterr().err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.tflite", "x.npy"]
+
+
+def test_trials_that_overflow_end_neither_the_search_nor_its_report():
+    g = Graph()
+    x = g.dense(g.input([1, 64]), g.weights(64, 64) * 1e20)
+    x = g.op("MUL", [x, np.float32([1e-20])], options=fb.MulOptionsT())
+    model = g.outputs(g.dense(x, 3 * g.weights(10, 64))).bytes()
+    result = Quantizer(model).auto(8 * g.weights(16, 1, 64), min_sqnr=25)
+    assert json.loads(json.dumps(result.to_json(), allow_nan=False))["grade"] == "good"
+    broken = replace(result.score.outputs[0], kl=np.inf)
+    trial = replace(result.trials[0], score=replace(result.score, outputs=(broken,)))
+    assert replace(result._trials, all=(trial,)).to_json()["trials"][0]["kl"] is None

@@ -1,5 +1,9 @@
 """Calibration data in the forms that people have it, and what is said about bad data."""
 
+import os
+import re
+import threading
+
 import numpy as np
 import pytest
 from builder import Graph, fb
@@ -8,6 +12,8 @@ from runtimes import assert_close
 from static_helpers import A8, chain, seen, static
 
 from tflite_quantizer import DataError, Quantizer
+from tflite_quantizer.data.samples import read_samples
+from tflite_quantizer.source import open_source
 
 RNG = np.random.default_rng(0)
 A = RNG.random((10, 1, 16), np.float32)
@@ -187,3 +193,30 @@ def test_a_tensor_may_differ_in_rank():
     result = static(model, A8, samples)
     for sample in samples:
         assert_close(model, result, 35, sample)
+
+
+def test_subfolders_are_read_in_order_and_hidden_ones_are_not(tmp_path):
+    for name, samples in {"2": A[:3], "10/deep": A[3:], ".cache": B}.items():
+        (tmp_path / name).mkdir(parents=True)
+        folder(tmp_path / name, samples)
+    calls = read_samples(tmp_path, open_source(ONE).model)
+    assert np.array_equal([call.load()[0] for call in calls], A)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@pytest.mark.parametrize("form", ["npy", "npz", "statistics", "damaged"])
+def test_data_through_a_pipe(tmp_path, form):
+    quantizer, file = Quantizer(ONE), tmp_path / "a.npz"
+    if form == "statistics":
+        quantizer.calibrate(A).save(file)
+    else:
+        file = saved(file, x=A) if form == "npz" else saved(tmp_path / "a.npy", A)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    content = file.read_bytes()[: 200 if form == "damaged" else None]
+    threading.Thread(target=pipe.write_bytes, args=[content], daemon=True).start()
+    if form == "damaged":
+        with pytest.raises(DataError, match=re.escape(f"{pipe}: it is cut short")):
+            quantizer.quantize(A8, calibration=pipe)
+    else:
+        piped, direct = (quantizer.quantize(A8, calibration=path) for path in (pipe, file))
+        assert piped.to_bytes() == direct.to_bytes()

@@ -374,3 +374,33 @@ def test_the_command_writes_its_files_and_replaces_none(tflq, tmp_path):
 def test_importing_the_package_leaves_the_comparison_out():
     code = "import sys, tflite_quantizer; assert not any('comparison' in m for m in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_file_names_that_are_not_utf8(options, tmp_path, capsys):
+    paths = [tmp_path / f"{name}\udcff" for name in ("float", "quantized", "page", "nodes")]
+    paths[0].write_bytes(chain())
+    Quantizer(paths[0]).quantize().save(paths[1])
+    a, b, page, nodes = map(str, paths)
+    assert main(["compare", a, b, "--html", page, "--model-explorer", nodes, *options]) == 0
+    assert "very close" in capsys.readouterr().out and "very close" in paths[2].read_text()
+
+
+@pytest.mark.parametrize("recipe", [DYNAMIC, STATIC], ids=["dynamic", "static"])
+def test_a_product_that_feeds_a_logarithm_ranks_first(recipe):
+    """Its error is small beside the loud bands, and the quiet ones matter as much after LOG."""
+    g = Graph()
+    bands = np.kron(np.eye(32), g.rng.uniform(0.5, 1, 4)).astype(np.float32)
+    x = g.dense(g.input([16, 128]), bands, name="bands")
+    x = g.op("LOG", [g.op("ADD", [x, np.float32([1e-6])], options=fb.AddOptionsT())])
+    for _ in range(3):
+        x = g.dense(x, g.weights(32, 32))
+    model, power = (
+        g.outputs(x).bytes(),
+        noise(8, 16, 128) ** 2 * np.geomspace(1, 1e-5, 128, dtype="f"),
+    )
+    found = Quantizer(model).quantize(recipe, calibration=power, exact=True).compare(power)
+    assert found.to_json()["grade"] == "poor"
+    first = found.layers[: 1 if recipe is DYNAMIC else 2]  # A static ADD rounds them again.
+    assert "bands;" in [layer.scope for layer in first]

@@ -1,6 +1,7 @@
 """Signals, full disks and closed pipes never cost an existing file, or leave half a new one."""
 
 import errno
+import json
 import os
 import shutil
 import signal
@@ -10,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from builder import Graph
 from runtimes import MODELS
 
-from tflite_quantizer import OutputExistsError, Quantizer
+from tflite_quantizer import ModelError, OutputExistsError, Quantizer
 from tflite_quantizer.cli import main
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the patches reach only a fork")
@@ -168,3 +170,72 @@ def test_a_read_only_folder_is_refused_ahead_of_the_work(monkeypatch, capsys):
     assert main(PLAIN) == 1
     assert capsys.readouterr().err == "tflq: error: out: Permission denied\n"
     assert_untouched()
+
+
+def wide_model(rows):
+    g = Graph()
+    return g.outputs(g.dense(g.input([1, 1024]), g.weights(rows, 1024))).bytes()
+
+
+SIZES = pytest.mark.parametrize("rows", [16, 1024], ids=["copied", "mapped"])
+
+
+@SIZES
+@pytest.mark.parametrize("moment", ["quantize", "save"])
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_source_that_changed_since_it_was_opened(rows, moment, is_cut):
+    (source := Path("m.tflite")).write_bytes(model := wide_model(rows))
+    os.utime(source, (1, 1))  # The clock of a file system may be too coarse for a test.
+    quantizer = Quantizer(source)
+    result = quantizer.quantize() if moment == "save" else None
+    source.write_bytes(model[:100] if is_cut else model[::-1])
+    with pytest.raises(ModelError, match=r"m\.tflite changed"):
+        (result or quantizer.quantize()).save("out", overwrite=True)
+    source.unlink()
+    assert_untouched()
+
+
+@SIZES
+def test_a_source_that_was_replaced_as_a_whole_still_serves(rows):
+    Path("m.tflite").write_bytes(model := wide_model(rows))
+    quantizer = Quantizer("m.tflite")
+    Path("out").replace("m.tflite")
+    assert quantizer.quantize().to_bytes() == Quantizer(model).quantize().to_bytes()
+
+
+@SIZES
+@pytest.mark.parametrize("change", ["os.truncate('m.tflite', 0)", "os.utime('m.tflite', (1, 1))"])
+def test_a_source_that_changes_while_the_output_is_written(rows, change):
+    Path("m.tflite").write_bytes(wide_model(rows))
+    prelude = f"""
+from tflite_quantizer.utils.modelfile.writer import ModelFile
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+real, ModelFile.write = ModelFile.write, lambda *given: ({change}, real(*given))"""
+    status, err = finish(start(["quantize", "m.tflite", *PLAIN[2:]], prelude))
+    assert (status, err.count("\n")) == (1, 1) and "changed" in err
+    Path("m.tflite").unlink()
+    assert_untouched()
+
+
+@pytest.mark.parametrize("module", ["multiprocessing", "numpy"])
+def test_an_interrupt_during_the_imports(module):
+    prelude = f"""
+class Interrupter:
+    def find_spec(name, *_):
+        if name == {module!r}:
+            os.killpg(0, signal.SIGINT)  # Its own group, as Ctrl-C would.
+sys.meta_path.insert(0, Interrupter)"""
+    assert finish(start(PLAIN, prelude)) == (130, "")
+    assert_untouched()
+
+
+@pytest.mark.parametrize("piped", ["digits.calib.npz", "rules"])
+def test_an_input_through_a_pipe(piped):
+    rules = json.dumps(Quantizer("digits.tflite").quantize("dynamic_wi4_afp32").recipe)
+    Path("rules").write_text(rules)
+    arguments = [*PLAIN, "--recipe", "./rules", "--calibration", "digits.calib.npz"]
+    assert main([*arguments, "-o", "direct"]) == 0
+    process = start(["/dev/stdin" if word.endswith(piped) else word for word in arguments])
+    process.stdin.buffer.write(Path(piped).read_bytes())
+    assert finish(process) == (0, "")
+    assert Path("out").read_bytes() == Path("direct").read_bytes()

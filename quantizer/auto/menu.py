@@ -1,13 +1,14 @@
 """The forms that each layer could take, with their size and their own noise."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from tflite_quantizer.algorithms import registry
 from tflite_quantizer.algorithms.activations.observer import Observed
-from tflite_quantizer.algorithms.grid import PER_TENSOR
+from tflite_quantizer.algorithms.grid import PER_TENSOR, WeightError
 from tflite_quantizer.algorithms.registry import MIN_MAX
 from tflite_quantizer.algorithms.tiling import Job
 from tflite_quantizer.planning import forms
@@ -90,7 +91,8 @@ def _layer(
             f"w{form.bits}" in target.support(d.op.kind).slow for d in decisions
         )
         if nbytes < stored or form.activations:
-            options.append(Option(form, nbytes, meter.noise(form) / probe_noise, not is_slow))
+            with suppress(WeightError):  # Block scales are float16, which some weights exceed.
+                options.append(Option(form, nbytes, meter.noise(form) / probe_noise, not is_slow))
     return WeightGroup(tuple(decisions), tuple(options), probe_noise) if len(options) > 1 else None
 
 

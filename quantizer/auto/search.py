@@ -149,7 +149,7 @@ class Search:
         ruined = "every model that meets the goal is ruined"
         why = ruined if any(map(self._meets_goal, done)) else "the goal cannot be met"
         size = f"{text.size(best.size)} ({best.size:,} bytes)"
-        return f"{why}: {what} has {size}, {best.score.describe()}"
+        return f"{why}: {what} has {size}, and {best.score.describe()}"
 
     def _try_named(self, name: str) -> None:
         """On a large model a static recipe takes long, and seldom beats one with float inputs."""

@@ -3,7 +3,10 @@
 import argparse
 
 from tflite_quantizer.api import Quantizer
-from tflite_quantizer.cli import options
+from tflite_quantizer.calibration.routing import Routes
+from tflite_quantizer.cli import options, process
+from tflite_quantizer.data.doubts import doubts
+from tflite_quantizer.source import open_input
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.system.files import check_output
 
@@ -17,8 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> options.Output:
     check_output(arguments.output, arguments.overwrite, [arguments.model, *arguments.calibration])
-    quantizer = Quantizer(arguments.model, threads=arguments.threads)
+    quantizer = Quantizer(given := open_input(arguments.model), threads=arguments.threads)
     statistics = quantizer.calibrate(arguments.calibration, samples=arguments.samples)
+    whole = Routes(given).whole
+    for doubt in doubts(whole.model, statistics.calls_for(whole)):  # The file keeps no samples.
+        process.tell("warning", doubt)
     statistics.save(arguments.output, arguments.overwrite)
     tensors, samples = len(statistics.tensors), statistics.samples
     if arguments.json:

@@ -58,19 +58,19 @@ class Findings:
         """A figure that does not apply, or is not finite, is null."""
         headline = ("sqnr_db", "kl", "agreement", "accuracy", "float_accuracy")
         return {
-            **_finite({name: getattr(self.score, name) for name in headline}),
+            **finite({name: getattr(self.score, name) for name in headline}),
             **verdict_json(self.score.findings),
             "samples": self.samples,
             "layer_samples": self.layer_samples,
             "random_inputs": self.random_inputs,
             "float": self.before.to_json(),
             "quantized": self.after.to_json(),
-            "outputs": [_finite(asdict(output)) for output in self.score.outputs],
+            "outputs": [finite(asdict(output)) for output in self.score.outputs],
             "layers": [_layer_json(layer) for layer in self.layers],
         }
 
 
-def _finite(figures: dict[str, Any]) -> dict[str, Any]:
+def finite(figures: dict[str, Any]) -> dict[str, Any]:
     return {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in figures.items()

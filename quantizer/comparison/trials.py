@@ -6,8 +6,10 @@ from typing import Any
 
 from tflite_quantizer.comparison.api import compare_on
 from tflite_quantizer.comparison.charts import Point
+from tflite_quantizer.comparison.findings import finite
 from tflite_quantizer.data.samples import Call
 from tflite_quantizer.execution.evaluator import Score
+from tflite_quantizer.execution.verdict import verdict, verdict_json
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.source import ModelSection, open_source
 from tflite_quantizer.utils import text
@@ -33,11 +35,13 @@ class Trials:
     def summary(self) -> str:
         samples = text.count(len(self.held_out), "held-out sample")
         tried = text.count(len(self.all), "recipe")
-        return f"Best of {tried}: {self.chosen.score.describe()} on {samples}."
+        score = self.chosen.score
+        return f"Best of {tried}: {score.describe()} on {samples}. {verdict(score.quality_db)[1]}."
 
     def to_json(self) -> dict[str, Any]:
         trials = [{"label": t.label, "bytes": t.size, **_figures(t.score)} for t in self.all]
-        return {**_figures(self.chosen.score), "trials": trials}
+        score = self.chosen.score
+        return {**_figures(score), **verdict_json(score.findings), "trials": trials}
 
     def to_html(self, model: bytes) -> str:
         errors = {t: (t.score.kl or 0) if self.uses_kl else t.score.sqnr_db for t in self.all}
@@ -48,4 +52,4 @@ class Trials:
 
 
 def _figures(score: Score) -> dict[str, float | None]:
-    return {name: getattr(score, name) for name in ("sqnr_db", "kl", "agreement", "metric")}
+    return finite({name: getattr(score, name) for name in ("sqnr_db", "kl", "agreement", "metric")})

@@ -1,5 +1,6 @@
 """Signs that samples are not what the model will meet, so that a check on them would mislead."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -93,7 +94,7 @@ def _strays(seen: InputRange) -> Iterator[str]:
     for measure, most in (("root_mean_square", MAX_SCALE_GAP), ("peak", MAX_PEAK_GAP)):
         sizes = {n: value for n, size in seen.sizes.items() if (value := getattr(size, measure))}
         order = sorted(sizes, key=sizes.__getitem__, reverse=True)
-        for count in range(1, max(int(STRAY_SHARE * len(order)), 1) + 1):
+        for count in range(1, math.ceil(STRAY_SHARE * len(order)) + 1):
             if len(order) < MIN_TO_COMPARE:
                 break
             stray, rest, small = (

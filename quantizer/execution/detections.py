@@ -31,10 +31,14 @@ class Detections:
     classes: Sequence[int]
     score: int | None
     scores: tuple[float, float]  # The lowest and the highest that were seen.
+    count: int | None  # The output that says how many rows are filled.
+
+    def rows(self, sample: Sample) -> Array:
+        return _filled(sample, self.columns, self.count)
 
     def table(self, sample: Sample) -> Array:
-        """The rows that hold a box, with corners."""
-        rows = _side_by_side(sample, self.columns)[:MAX_ROWS]
+        """The rows that hold a box, with corners. Padding may repeat one, which counts once."""
+        rows = np.unique(self.rows(sample)[:MAX_ROWS], axis=0)
         first, second = rows[:, self.box : self.box + 2], rows[:, self.box + 2 : self.box + 4]
         if self.is_centred:
             first[:], second[:] = first - second / 2, first + second / 2
@@ -59,12 +63,14 @@ class Detections:
         return np.asarray(is_same * common / (sum(areas) - common))
 
 
-def _side_by_side(sample: Sample, columns: Mapping[int, int]) -> Array:
-    return np.hstack([sample[at].reshape(-1, n).astype(np.float64) for at, n in columns.items()])
+def _filled(sample: Sample, columns: Mapping[int, int], count: int | None) -> Array:
+    """Past the count, TFLite_Detection_PostProcess leaves whatever its memory held before."""
+    end = None if count is None else int(np.nan_to_num(sample[count]).clip(0, MAX_ROWS).item())
+    return np.hstack([sample[at].reshape(-1, n)[:end].astype(float) for at, n in columns.items()])
 
 
-def find_detections(samples: Sequence[Sample]) -> Detections | None:
-    """None if the outputs hold no list of boxes."""
+def find_detections(samples: Sequence[Sample], counter: int | None) -> Detections | None:
+    """None if the outputs hold no list of boxes. The output `counter` says how many there are."""
     fullest = max(samples, key=lambda sample: sum(values.size for values in sample.values()))
     lists = [at for at, v in fullest.items() if v.ndim > 1 and 4 <= v.shape[-1] <= MAX_WIDTH]
     if not lists or fullest[lists[0]].dtype.kind != "f":
@@ -75,7 +81,7 @@ def find_detections(samples: Sequence[Sample]) -> Detections | None:
     aligned = [at for at, v in fullest.items() if count in v.shape and at != lists[0]]
     columns = {at: fullest[at].size // count for at in (lists[0], *aligned)}
     try:
-        rows = np.concatenate([_side_by_side(sample, columns) for sample in samples])
+        rows = np.concatenate([_filled(sample, columns, counter) for sample in samples])
     except ValueError:  # Their numbers of rows differ, so they are not one list.
         return None
     rows = rows[np.isfinite(rows).all(axis=1) & rows.any(axis=1)]
@@ -87,7 +93,7 @@ def find_detections(samples: Sequence[Sample]) -> Detections | None:
     seen = rows[:, unit[0]][rows[:, unit[0]] > 0] if unit else np.zeros(1)
     is_centred = bool((rows[:, box + 2 : box + 4] < rows[:, box : box + 2]).sum() > len(rows) / 10)
     classes, score = [at for at in others if is_whole[at]], unit[0] if unit else None
-    return Detections(columns, box, is_centred, classes, score, (seen.min(), seen.max()))
+    return Detections(columns, box, is_centred, classes, score, (seen.min(), seen.max()), counter)
 
 
 def judge_detections(
@@ -96,11 +102,13 @@ def judge_detections(
     """The finding, and the share of either model's sure detections that the other has too."""
     hits, total, is_exact, matched = 0, 0, True, []
     for expected, actual in pairs:
-        if any(np.isfinite(expected[at]).all() > np.isfinite(actual[at]).all() for at in expected):
+        want, got = layout.rows(expected), layout.rows(actual)
+        if np.isfinite(want).all() > np.isfinite(got).all():
             return broken(name, "detections"), 0.0
-        is_exact &= all(np.array_equal(expected[at], actual[at]) for at in expected)
+        is_exact &= np.array_equal(want, got)
         a, b = layout.table(expected), layout.table(actual)
-        overlaps, room = layout.overlaps(a, b), len(_side_by_side(expected, layout.columns))
+        first, width = next(iter(layout.columns.items()))
+        overlaps, room = layout.overlaps(a, b), expected[first].size // width
         for rows, own in ((a, overlaps), (b, overlaps.T)):
             sure = layout.is_sure(rows, is_full=len(rows) >= room)
             hits += int((own[sure].max(axis=1, initial=0) >= MIN_OVERLAP).sum())

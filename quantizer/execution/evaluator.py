@@ -62,10 +62,15 @@ class Score:
         return next((o.float_accuracy for o in self.outputs if o.accuracy is not None), None)
 
     def describe(self) -> str:
+        """What the verdict rests on, and the figures that floors go by if those say more."""
         figures = {"{:.1f} dB": self.sqnr_db, "KL {:.3g}": self.kl, "metric {:.4g}": self.metric}
         if any(output.has_choice for output in self.outputs):
             figures["{:.1%} top-1 agreement"] = self.agreement
-        return ", ".join(form.format(value) for form, value in figures.items() if value is not None)
+        listed = ", ".join(form.format(x) for form, x in figures.items() if x is not None)
+        if not self.findings:
+            return listed
+        says_more = len(self.outputs) > 1 or self.metric is not None
+        return self.findings[0].describe() + f" (the worst of any output: {listed})" * says_more
 
 
 class Evaluator:

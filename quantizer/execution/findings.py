@@ -64,8 +64,11 @@ def judge(meter: OutputMeter, part: str = "") -> Finding:
         words += [f"KL {figures.kl or 0:.3g}", f"{agreement:.0%} top-1 agreement"]
     else:
         quality = decibels(sums["spread"], sums["error"])
-        if quality < figures.sqnr_db - 1:
-            words.append(f"{quality:.1f} dB against its spread")
+        varying = decibels(sums["variation"], sums["error"]) if sums["variation"] else quality
+        if (least := min(quality, varying)) < figures.sqnr_db - 1:
+            words.append(f"{least:.1f} dB against its spread")
+        # Landmarks and embeddings also vary little over like samples, so this alone condemns none.
+        quality = min(quality, max(varying, DAMAGED_DB))
     kept, peaks = sums["peaks kept"], sums["peaks"]
     if kept < peaks and share_db(kept, peaks) < quality:
         kind, quality = "peaks", share_db(kept, peaks)

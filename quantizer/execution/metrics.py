@@ -122,6 +122,8 @@ class OutputMeter:
         self.sums["signal"] += _dot(want, want)
         self.sums["actual"] += _dot(got, got)
         self.sums["product"] += _dot(want, got)
+        if len(self.role.offsets) == want.shape[1]:
+            self.sums["variation"] += _dot(varying := want - self.role.offsets, varying)
         if self.role.kind == "regression":
             want, got = want - background, got - background
             self.sums["spread"] += _dot(want, want)

@@ -63,7 +63,8 @@ class Reference:
             return
         numbers = self.numbers[entry, own[0]][:MAX_SAMPLES]
         samples = [loaded(self.expected, number, own) for number in numbers]
-        if layout := find_detections(samples):
+        counters = (at for at in own if self._tracer.is_count(_tensor((entry, at))))
+        if layout := find_detections(samples, next(counters, None)):
             members = [at for at in own if at in layout.columns or samples[0][at].size == 1]
             self.detections[entry] = members, layout
 

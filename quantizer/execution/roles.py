@@ -25,8 +25,9 @@ RARE_SHARE = 0.2  # Of the values, up to which those that differ from the rest a
 MIN_PEAK = 0.2  # A probability that never reaches this has no peaks.
 PEAK_DEVIATIONS = 8.0  # Real values this far from their mean are peaks. Noise stays within 6.
 UNLIKE = 16.0  # Parts this far apart in size lose half of a shared int8 grid.
+APART = 3.0  # Offsets this many spreads apart would pass for 10 dB of signal.
 MAX_COLUMNS = 16  # Wider rows are an embedding or a signal, whose small entries matter little.
-MIN_ROWS = 8
+MIN_ROWS, MIN_VALUES = 8, 4  # To tell columns apart, and to measure one spread.
 MIN_SPREAD = 1e-4  # Of the mean. Less may be the float model's own rounding noise.
 
 
@@ -38,6 +39,7 @@ class Role:
     background: float = 0.0  # The mean value, or the usual index or class.
     deviation: float = 0.0
     peak_level: float = math.inf  # Values this far from the background are rare events.
+    offsets: tuple[float, ...] = ()  # Of each of many columns, if those dwarf how they vary.
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,9 @@ def find_parts(tensor: Tensor, values: Values, tracer: Tracer, logits: bool | No
         return parts
     origin = tracer.origin(leaves[0][0] if leaves else tensor)
     whole = _part(Part(Role()), origin, values, logits)
-    has_targets = whole.role.kind == "regression" and len(tensor.shape) <= 3
-    return (_unlike_columns(values) if has_targets else []) or [whole]
+    if whole.role.kind != "regression" or len(tensor.shape) > 3:
+        return [whole]
+    return _unlike_columns(values) or [Part(replace(whole.role, offsets=_offsets(values)))]
 
 
 def _part(part: Part, origin: Origin, values: Values, logits: bool | None) -> Part:
@@ -114,6 +117,9 @@ def _is_confident(rows: Array) -> bool:
         return False
     if classes <= MAX_COLUMNS and len(rows) >= MIN_ROWS and columns.max() > UNLIKE * columns.min():
         return False
+    has_one_winner = len(rows) >= MIN_ROWS and len(set(rows.argmax(axis=1))) == 1
+    if classes <= MAX_COLUMNS and has_one_winner and rows.min() > spread:
+        return False  # Training leaves logits around zero, and measurements lie above it.
     if classes <= MANY_CLASSES and rows.mean(axis=1).std() > 2 * spread:
         return False
     powers = np.exp(rows - rows.max(axis=1, keepdims=True))
@@ -148,7 +154,7 @@ def _regression(values: Values) -> Role:
     sizes, means, variances, lows, highs = np.array(moments, np.float64).T
     mean = float(np.average(means, weights=sizes))
     deviation = math.sqrt(np.average(variances + (means - mean) ** 2, weights=sizes))
-    if sizes.sum() < MIN_ROWS or deviation <= MIN_SPREAD * abs(mean):
+    if sizes.sum() < MIN_VALUES or deviation <= MIN_SPREAD * abs(mean):
         return Role()
     peak = float(max(highs.max() - mean, mean - lows.min()))
     level = peak / 2 if peak > PEAK_DEVIATIONS * deviation else math.inf
@@ -186,6 +192,14 @@ def _are_alike(larger: Part, other: Part) -> bool:
     return a.kind != "regression" or not b.deviation or reach <= UNLIKE / 2 * b.deviation
 
 
+def _offsets(values: Values) -> tuple[float, ...]:
+    rows = _some_rows(values)
+    if len(rows) < MIN_ROWS or not (rows > MASK_LEVEL).all() or not np.isfinite(rows).all():
+        return ()
+    spread, whole = math.sqrt(rows.var(axis=0).mean()), rows.std()
+    return tuple(rows.mean(axis=0).tolist()) if MIN_SPREAD * whole < spread < whole / APART else ()
+
+
 def _unlike_columns(values: Values) -> list[Part]:
     """Each column as a part, if a few targets of unlike sizes or offsets share a layer."""
     rows = _some_rows(values)
@@ -195,7 +209,9 @@ def _unlike_columns(values: Values) -> list[Part]:
         spreads = rows.std(axis=0)
         is_live = (spreads > 1e-6 * np.abs(rows).max(axis=0)) & (np.mean(rows != 0, axis=0) > 0.5)
         live = np.flatnonzero(is_live)
-        if not (len(live) > 1 and rows[:, live].std() > UNLIKE * spreads[live].min()):
+        if len(live) < 2:
+            return []
+        if not rows[:, live].std() > min(UNLIKE * spreads[live].min(), APART * spreads[live].max()):
             return []
     columns = (Part(Role(), f"column {at}", np.array([[at]]), width) for at in live)
     return [_part(column, Origin(), values, False) for column in columns]

@@ -59,6 +59,16 @@ class Tracer:
             return Origin("logits" if keeps_rows else None)
         return Origin(None, is_discrete, is_discrete and tensor in self.selected)
 
+    def is_count(self, tensor: Tensor) -> bool:
+        """Whether it is the last result of a suppression, which says how many rows it kept."""
+        while (op := self.index.producers.get(tensor)) and tensor.size == 1:
+            if selects(op):
+                return len(op.outputs) > 1 and tensor is op.outputs[-1] and op.outputs[0].size > 1
+            if not (row_of(op).layout or op.kind in ("CAST", "QUANTIZE", "DEQUANTIZE")):
+                break
+            tensor = op.operands[0]
+        return False
+
     def joined(self, tensor: Tensor) -> list[tuple[Tensor, Array]]:
         """The computed tensors that an output joins, and where their rows lie in it. Or none."""
         leaves: list[Tensor] = []
