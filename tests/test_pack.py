@@ -262,3 +262,13 @@ pack("m", "u", base="d", threads=2), unpack("u", "e", base="d", threads=2)
 print((peak() - before) // 1024)
 """
     assert int(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path)) < 80
+
+
+@pytest.mark.parametrize("spread", [4, 100, 1e4])
+def test_columns_of_unlike_sizes_all_survive(send, spread):
+    sizes = np.geomspace(1, spread, 64, dtype=np.float32)
+    weights = normal(0, 256, 64) / sizes
+    _, packed, unpacked = send(model := layers({"a": weights}))
+    errors = constants(unpacked)["a"].reshape(weights.shape) - weights
+    assert (errors.std(axis=0) < 0.03 * weights.std(axis=0)).all()
+    assert len(packed) < len(model) * {4: 0.3, 100: 0.5, 1e4: 1}[spread]

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from accuracy_helpers import normal
 from builder import Graph, fb
 from contents import sparse, with_data_outside
 from runtimes import (
@@ -16,6 +17,7 @@ from runtimes import (
     type_of,
     weight_types,
 )
+from signal_helpers import planned, worst
 
 from tflite_quantizer import ModelError, Quantizer, RecipeError, Rule
 
@@ -336,3 +338,82 @@ def test_the_decoder_stores_its_table_once_and_keeps_its_mask():
     table, head = find(quantized, "EMBEDDING_LOOKUP").operands[1], ops(quantized)[-1].operands[1]
     assert table.buffer == head.buffer
     assert_close(model, quantized, 28, random_inputs(model, indices_below=128))
+
+
+def rounded(g, x, scales, zero_point=0):
+    """QUANTIZE and DEQUANTIZE, as quantization-aware training leaves them."""
+    x, scales = g.operand(x), np.float32(scales).ravel().tolist()
+    grid = fb.QuantizationParametersT(scale=scales, zeroPoint=[zero_point] * len(scales))
+    codes = g.tensor(g.shape(x), dtype="int8", quantization=grid)
+    g.add("QUANTIZE", [x], [codes])
+    return g.op("DEQUANTIZE", [codes], version=5)
+
+
+def trained(kind, is_per_channel, rounds_activations=True):
+    """The grids are wider than the values need, so a grid that was chosen anew would differ."""
+    g = Graph()
+    x = g.input([1, 4, 4, 32])
+    scales = np.float32(np.linspace(0.007, 0.01, 32) if is_per_channel else [0.008])
+    x = rounded(g, x, 0.05, 3) if rounds_activations else x
+    shape = (32, 1, 1, 32) if kind == "CONV_2D" else (32, 32)
+    layer = g.conv if kind == "CONV_2D" else g.dense
+    y = layer(x, rounded(g, g.weights(*shape), scales), g.weights(32))
+    y = rounded(g, y, 0.06, -7) if rounds_activations else y
+    return g.outputs(g.dense(y, rounded(g, g.weights(1024, 32), 0.009))).bytes(), scales
+
+
+@pytest.mark.parametrize("is_per_channel", [False, True])
+@pytest.mark.parametrize("kind", ["FULLY_CONNECTED", "CONV_2D"])
+@pytest.mark.parametrize("target", ["cpu", "npu", "micro"])
+def test_trained_grids_and_ranges_are_kept(target, kind, is_per_channel):
+    model, scales = trained(kind, is_per_channel)
+    result = planned(model, normal(1, 4, 4, 32), target)
+    first, last = (op for op in ops(result.to_bytes()) if op.kind in (kind, "FULLY_CONNECTED"))
+    assert np.all(first.operands[1].quantization.scale == scales)
+    assert np.all(last.operands[1].quantization.scale == np.float32(0.009))
+    for op, scale, zero_point in ((first, 0.05, 3), (last, 0.06, -7)):
+        grid = op.operands[0].quantization
+        assert (grid.scale[0], grid.zeroPoint[0]) == (np.float32(scale), zero_point)
+    assert worst(model, result, normal(1, 4, 4, 32)) > 33
+
+
+@pytest.mark.parametrize("rounds_activations", [False, True])
+@pytest.mark.parametrize("is_per_channel", [False, True])
+@pytest.mark.parametrize("recipe", ["dynamic_wi8_afp32", "weight_only_wi8_afp32"])
+def test_a_trained_grid_is_kept_without_samples(recipe, is_per_channel, rounds_activations):
+    model, scales = trained("FULLY_CONNECTED", is_per_channel, rounds_activations)
+    result = quantize(model, recipe)
+    stored = [t for op in ops(result) for t in op.operands if t and t.data is not None]
+    first, last = (t for t in stored if len(t.shape) == 2)
+    assert (type_of(first), type_of(last)) == ("INT8", "INT8")
+    assert np.all(first.quantization.scale == scales)
+    assert np.all(last.quantization.scale == np.float32(0.009))
+    assert_close(model, result, 30)
+
+
+@pytest.mark.parametrize("recipe", ["dynamic_wi8_afp32", "dynamic_wi4_afp32", "static_wi8_ai8"])
+@pytest.mark.parametrize("source", ["table", "reshape"])
+def test_tensors_of_unknown_rank(source, recipe):
+    """The file gives them no shape, just as it gives a scalar none."""
+    g = Graph()
+    if source == "table":
+        ids = g.op(
+            "RESHAPE", [g.input([6], dtype="int32"), g.input([2], dtype="int32")], [], dtype="int32"
+        )
+        x = g.op("GATHER", [g.weights(200, 64), ids], [], fb.GatherOptionsT())
+    else:
+        x = g.op("RESHAPE", [g.input([6, 64]), g.input([3], dtype="int32")], [])
+    for _ in range(2):
+        options = fb.FullyConnectedOptionsT(keepNumDims=True)
+        x = g.op("FULLY_CONNECTED", [x, g.weights(64, 64), g.weights(64) / 8], [], options)
+        x = g.op("TANH", [g.op("MUL", [x, g.weights(64) * 2], [], fb.MulOptionsT())])
+    model = g.outputs(x).bytes()
+
+    def draw(rng):
+        if source == "table":
+            return [rng.integers(200, size=6), np.array([2, 3])]
+        return [normal(6, 64)(rng), np.array([2, 3, 64])]
+
+    result = planned(model, draw, recipe=recipe)
+    assert len(result.to_bytes()) < len(model) / 2
+    assert worst(model, result, draw) > (12 if "wi4" in recipe else 25)

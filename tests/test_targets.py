@@ -8,11 +8,13 @@ from pathlib import Path
 import flatbuffers
 import numpy as np
 import pytest
+from accuracy_helpers import normal
 from builder import Graph, fb, serialize
 from contents import metadata
 from op_models import ROWS, add, layer, samples_for
 from rounding import on_grid
 from runtimes import MICRO, MODELS, assert_close, find, kinds, type_of, unpack
+from signal_helpers import dense, pairs, planned, worst
 from static_helpers import A8, A16, RUNTIMES, chain, conversions, interface, result_of, static
 from weight_models import WEIGHT_MODELS
 
@@ -245,3 +247,54 @@ def test_vela_places_the_whole_model_on_the_npu(recipe, tmp_path):
     result_of(DIGITS, recipe, IMAGES, "npu").save(tmp_path / "m.tflite")
     subprocess.run(["vela", "m.tflite", "--output-dir", "."], cwd=tmp_path, check=True)
     assert kinds((tmp_path / "m_vela.tflite").read_bytes()) == ["CUSTOM"]
+
+
+def dilated(axes):
+    """As Keras exports a dilated convolution: each open batch is stored as 1, though it is not."""
+    g = Graph()
+
+    def opened(kind, inputs, shape, options=None):
+        y = g.op(kind, inputs, [1, *shape], options)
+        g.graph.tensors[y].shapeSignature = [-1, *shape]
+        return y
+
+    x = g.input([1, *[8] * axes, 4], shapeSignature=[-1, *[8] * axes, 4])
+    blocks, none, small = [2] * axes, np.zeros((axes, 2), np.int32), [4] * axes
+    x = opened("SPACE_TO_BATCH_ND", [x, blocks, none], [*small, 4])
+    x = opened("EXPAND_DIMS", [x, np.int32(-3)], [1, 4, 4]) if axes == 1 else x
+    inputs = [x, g.weights(6, 3 if axes == 2 else 1, 3, 4), g.weights(6)]
+    x = opened("CONV_2D", inputs, [*g.shape(x)[1:3], 6], fb.Conv2DOptionsT(fb.Padding.SAME, 1, 1))
+    x = opened("RESHAPE", [x, [-1, 4, 6]], [4, 6]) if axes == 1 else x
+    x = opened("BATCH_TO_SPACE_ND", [x, blocks, none], [*[8] * axes, 6])
+    x = opened("ADD", [x, g.weights(6)], g.shape(x)[1:], fb.AddOptionsT())
+    return g.outputs(x).bytes(), normal(1, *[8] * axes, 4)
+
+
+@pytest.mark.parametrize("target", ["micro", "npu"])
+@pytest.mark.parametrize("axes", [1, 2])
+def test_an_open_batch_with_dilation(axes, target):
+    model, draw = dilated(axes)
+    result = planned(model, draw, target)
+    assert find(result.to_bytes(), "CONV_2D").operands[0].shape[0] == 2**axes
+    assert worst(model, result, draw) > 30
+
+
+@pytest.mark.parametrize("target", ["micro", "npu"])
+def test_a_reshape_to_a_scalar_has_a_fixed_shape(target):
+    g = Graph()
+    y = g.op("RESHAPE", [dense(g, g.input([1, 16]), 1), np.zeros(0, np.int32)], [])
+    model = g.outputs(y).bytes()
+    result = planned(model, normal(1, 16), target)
+    for expected, actual in pairs(model, result, normal(1, 16)):
+        assert np.abs(expected - actual.ravel()).max() < 0.05
+
+
+@pytest.mark.parametrize("spread", [10, 1000])
+def test_an_npu_takes_float_inputs_with_uneven_channels(spread):
+    g = Graph()
+    sizes = np.geomspace(1, spread, 32, dtype=np.float32)
+    y = dense(g, g.dense(g.input([1, 32]), g.weights(128, 32) / sizes), 8)
+    model, draw = g.outputs(y).bytes(), normal(1, 32, size=sizes)
+    result = planned(model, draw, "npu", io="float32")
+    assert kinds(result.to_bytes())[0] == "QUANTIZE"
+    assert worst(model, result, draw) > 25

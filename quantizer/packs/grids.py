@@ -40,6 +40,8 @@ def choose_grids(
     grids = {}
     for span, spread in spreads.items():
         margin = max(MARGIN_DB + 10 * (typical[span.model] - math.log10(span.size)), 0)
+        if span.unevenness > 1:  # The signal lies under the largest column, which is margin enough.
+            margin = max(margin - MARGIN_DB, 0)
         floor = noise_floor + 20 * math.log10(span.unevenness)
         if span.unevenness <= MAX_UNEVENNESS and (grid := _grid(spread, weight, floor, margin)):
             grids[span] = grid

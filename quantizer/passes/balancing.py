@@ -4,6 +4,7 @@ Between two weight ops this is cross-layer equalization, and after a normalizati
 Where a group of tensors borders on wider ops, a MUL beside the conversion does the rest.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -13,9 +14,13 @@ from tflite_quantizer.algorithms.activations import gains as choice
 from tflite_quantizer.algorithms.activations.observer import Channels, Doubles
 from tflite_quantizer.ops.table import RELU6, fused_activation, row_of
 from tflite_quantizer.passes import channels
+from tflite_quantizer.passes.columns import powers_of_two
 from tflite_quantizer.passes.editor import Editor
 from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.planning.formats import is_conversion
+from tflite_quantizer.planning.forms import with_int16
+from tflite_quantizer.planning.plan import Plan
+from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.recipe.rule import Form
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.graph.ir import Op, Tensor
@@ -52,18 +57,32 @@ def balance_channels(draft: Draft) -> Draft:
     return draft.remarked(f"Evened out the channels of {count}.") if balancer.improved else draft
 
 
+def _wide_edges(plan: Plan) -> tuple[set[Tensor], set[Tensor]]:
+    """The inputs and outputs that a float MUL can stand beside, and the inputs for an int16 one."""
+    bits: dict[tuple[str, Tensor], int] = {}
+    for index in {entry.subgraph for entry in plan.model.entry_points()}:
+        graph = plan.model.subgraphs[index]
+        for side, tensors in (("INPUT", graph.inputs), ("OUTPUT", graph.outputs)):
+            for position, tensor in enumerate(tensors):
+                given = plan.interface.get((index, side, position))
+                bits[side, tensor] = given.bits if given else 32
+    least = 32 if plan.target.has_float else math.inf
+    floats = {tensor for (_, tensor), count in bits.items() if count >= least}
+    return floats, {
+        t for (side, t), count in bits.items() if side == "INPUT" and count > 8
+    } - floats
+
+
 class _Balancer:
     def __init__(self, draft: Draft) -> None:
         self.bounds, self.editor, self.improved = draft.bounds, Editor(draft), 0
+        self.guards = draft.generator.guards(is_static=True)
         self.narrow = {d.op: d for d in draft.plan.decisions if d.is_int8}
         uses = Counter(w.constant.storage for d in draft.plan.decisions for w in d.weights)
         self.shared = {storage for storage, count in uses.items() if count > 1}
         self.shared |= channels.untouchable(draft.plan.decisions)
         self.carried = {op: self._carried(op) for op in self.narrow}
-        plan, graphs = draft.plan, draft.plan.model.subgraphs
-        entries = [graphs[entry.subgraph] for entry in plan.model.entry_points()]
-        edge = {tensor for graph in entries for tensor in (*graph.inputs, *graph.outputs)}
-        self.float_edge = set() if plan.interface or not plan.target.has_float else edge
+        self.float_edge, self.wide_inputs = _wide_edges(draft.plan)
 
     def _carried(self, op: Op) -> list[Tensor] | None:
         """The activations whose gains the op passes on. None if its output cannot have any."""
@@ -107,7 +126,8 @@ class _Balancer:
             group.sinks += [(op, tensor) for op in undoing]
             if maker not in self.narrow:
                 is_wide = maker and not is_conversion(maker) and not row_of(maker).calls
-                if not (carrying + undoing and (is_wide or tensor in self.float_edge)):
+                is_edge = tensor in self.float_edge or tensor in self.wide_inputs
+                if not (carrying + undoing and (is_wide or is_edge)):
                     return None
                 group.entries[tensor] = [op for op in users if op not in others]
                 continue
@@ -140,12 +160,31 @@ class _Balancer:
         folded = all(channels.fold(t, ops, editor, self.shared) for t, ops in group.entries.items())
         wanted = MIN_IMPROVEMENT if folded and not group.exits else MIN_IMPROVEMENT_WITH_MUL
         has_others = len(readers) < len(sinks) or bool(group.exits)
-        gains = choice.for_activations(seen, readers, has_others, wanted, limits)
+        if (first := self._by_columns(group, readers)) is None or np.isfinite(limits).any():
+            gains = choice.for_activations(seen, readers, has_others, wanted, limits)
+        else:
+            evened = [replace(reader, rows=reader.rows / first.astype("f4")) for reader in readers]
+            scaled = [channels.with_gains(useful, first) for useful in seen]
+            rest = choice.for_activations(scaled, evened, has_others, MIN_IMPROVEMENT, limits)
+            gains = first if rest is None else first * rest
         if gains is not None:
             for tensor, useful in zip(group.tensors, seen, strict=True):
                 editor.observed[tensor] = replace(editor.observed[tensor], channels=useful)
             self._apply(group, gains)
             self.improved += len(group.tensors)
+
+    def _by_columns(self, group: _Group, readers: list[choice.Reader]) -> Doubles | None:
+        """For raw inputs of unlike sizes: the sizes of the columns that make up for them. The
+        usual gains are bounded, since they rest on the samples alone, and would fall short."""
+        is_raw = any(
+            self.guards.ops.get(op.identity) in (Reason.RESCALED, Reason.UNLIKE_COLUMNS)
+            and tensor in self.guards.tensors
+            for op, tensor in group.sinks
+        )
+        if not (is_raw and readers):
+            return None
+        rows = readers[0].rows.astype(np.float64)
+        return powers_of_two(np.sqrt(np.square(rows).mean(axis=(0, 1))))
 
     def _useful_channels(self, tensor: Tensor) -> Channels | None:
         """The statistics of each channel, cut to the values that its readers can tell apart."""
@@ -165,6 +204,8 @@ class _Balancer:
         new = channels.apply_gains(group.makers, gains, editor)
         for tensor, readers in group.entries.items():
             form = self._form_beside(editor.index.producers.get(tensor))
+            if tensor in self.wide_inputs and (narrow := self.narrow[readers[0]].form):
+                form = with_int16(narrow)
             new[tensor] = channels.supply(tensor, readers, gains, editor, self.shared, form)
             for op in readers:
                 editor.set_operand(op, op.inputs.index(tensor), new[tensor])

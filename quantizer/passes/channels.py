@@ -113,17 +113,22 @@ def as_reader(decision: Decision) -> Reader | None:
     return Reader(rows.reshape(len(rows), -1, source.shape[-1]), form.spec.highest)
 
 
+def with_gains(old: Channels, gains: Doubles, offsets: Doubles | float = 0) -> Channels:
+    low, high = ((end - offsets) * gains for end in old.likely_range())
+    mean = (old.mean - offsets) * gains
+    squares = (old.variance * gains**2 + mean**2) * old.count
+    return Channels(low, high, mean * old.count, squares, old.count, is_likely=True)
+
+
 def rescaled(
     tensor: Tensor, gains: Doubles, editor: Editor, offsets: Doubles | float = 0
 ) -> Tensor:
     """A tensor for gains * (x - offsets), with statistics to match."""
     new = replace(tensor, name=tensor.name.removesuffix(RESCALED) + RESCALED)
     if (seen := editor.observed.get(tensor)) and (old := seen.channels):
-        low, high = ((end - offsets) * gains for end in old.likely_range())
-        mean = (old.mean - offsets) * gains
-        squares = (old.variance * gains**2 + mean**2) * old.count
-        channels = Channels(low, high, mean * old.count, squares, old.count, is_likely=True)
-        editor.observed[new] = Observed.spanning(float(low.min()), float(high.max()), channels)
+        channels = with_gains(old, gains, offsets)
+        low, high = float(channels.low.min()), float(channels.high.max())
+        editor.observed[new] = Observed.spanning(low, high, channels)
     return new
 
 

@@ -66,8 +66,7 @@ class Chooser:
         rule = self.matcher.rules[index]
         if (form := rule.form) is None:
             return decision.becomes(None, Reason.EXCLUDED)
-        guard = self.guarded.get(op.identity)
-        guard = guard if guard and self.is_free(rule) else None
+        guard = self._guard(op, form) if self.is_free(rule) else None
         has_floats = form.activations and any(
             t.type == "FLOAT32" for t in (*op.operands, *op.outputs)
         )
@@ -76,11 +75,11 @@ class Chooser:
         reason = None  # For leaving the activations float.
         if form.activations and has_floats:
             reason = self._static_obstacle(decision, composite)
+            reason = guard if guard is Reason.BEYOND_INT8 else reason
             fragile = self.fragile.get(op.identity) if self.is_free(rule) and not reason else None
             fragile = fragile or (None if reason else guard)
             if fragile and self.target.fallback.fragile == "a16":
-                wide = replace(form, activations=replace(form.activations, bits=16, symmetric=True))
-                widened = self._formed(decision, wide, fragile)
+                widened = self._formed(decision, forms.with_int16(form), fragile)
                 if widened.form and widened.form.kernel != form.kernel:
                     return widened
             elif fragile:
@@ -95,6 +94,14 @@ class Chooser:
             is_idle = not reason and lack is Reason.COMPUTED
             return None if is_idle else decision.becomes(None, reason or lack)
         return self._formed(decision, forms.without_activations(form), reason)
+
+    def _guard(self, op: Op, form: Form) -> Reason | None:
+        guard = self.guarded.get(op.identity)
+        if not form.activations or guard not in (Reason.RESCALED, Reason.UNLIKE_COLUMNS):
+            return guard
+        # Balancing evens out the columns of an int8 layer. Wider activations would not.
+        is_balanced = guard is Reason.RESCALED and form.activations.bits == 8
+        return None if is_balanced or not self.target.has_float else guard
 
     def _guarded(self, decision: Decision, form: Form, guard: Reason) -> Decision:
         mode, op, weights = WEIGHT_MODES.get(guard), decision.op, decision.weights

@@ -6,19 +6,16 @@ right.
 
 from collections.abc import Container, Iterator
 
-import numpy as np
-
 from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.ops.row import Fixed
-from tflite_quantizer.ops.table import DETECTION_OP, row_of, selects
-from tflite_quantizer.planning.flow import Flow, Region, is_layer
+from tflite_quantizer.ops.table import row_of, selects
+from tflite_quantizer.planning.flow import Flow, Region, carries_values, is_layer
 from tflite_quantizer.planning.reasons import Reason
+from tflite_quantizer.planning.whole_numbers import INDEX_TYPES
 from tflite_quantizer.utils.graph.ir import Op, Subgraph, Tensor
 
 Found = Iterator[tuple[Region, Reason]]
 
-INDEX_TYPES = ("INT32", "INT64")  # Narrower integers hold pixels or sound.
-ROUNDING, WHOLE_ARITHMETIC = ("ROUND", "FLOOR", "CEIL"), ("ADD", "SUB", "MUL", "SUM", "ABS", "NEG")
 ADDING = ("ADD", "SUB", "ADD_N")
 # Layers around an unreached branch leave the recipe while they are this share of all
 # multiply-accumulates, or too few to matter. Beyond that, only the nearest do. Round figures.
@@ -30,36 +27,16 @@ def ids(flow: Flow) -> Found:
     casts = (op for op in flow.ops("CAST") if op.outputs[0].type in INDEX_TYPES)
     for op in (*casts, *flow.ops("EQUAL", "NOT_EQUAL")):
         floats = [tensor for tensor in flow.computed(op) if tensor.type == "FLOAT32"]
-        if floats and flow.signals.isdisjoint(floats):
-            region = flow.back(floats, lambda op: op.kind != "SHAPE")
-            # A test for equality alone may be a mask for padding, on values that are a signal.
-            yield (
-                Region(region.ops | {op}, region.tensors if op.kind == "CAST" else set()),
-                Reason.IDS,
-            )
-
-
-def whole_numbers(flow: Flow) -> tuple[set[Tensor], set[Tensor]]:
-    """The float tensors that hold only whole numbers, and those that hold some."""
-    casts = (op for op in flow.ops("CAST") if op.operands[0].type in (*INDEX_TYPES, "BOOL"))
-    made = [op.outputs[0] for op in (*casts, *flow.ops(*ROUNDING))]
-    made += [
-        t for op in flow.ops("CUSTOM") if op.custom_code == DETECTION_OP for t in op.outputs[1::2]
-    ]
-    whole = {tensor for tensor in made if tensor.type == "FLOAT32"}
-    some = set(whole)
-
-    def is_whole(tensor: Tensor) -> bool:
-        constant = flow.constants.get(tensor)
-        return not np.modf(constant.floats())[0].any() if constant else tensor in whole
-
-    for op in flow.model.ops() if whole else ():
-        floats = [tensor for tensor in op.operands if tensor.type == "FLOAT32"]
-        results = [tensor for tensor in op.outputs if tensor.type == "FLOAT32"]
-        if not some.isdisjoint(floats) and (row_of(op).copies or op.kind in WHOLE_ARITHMETIC):
-            whole.update(results if all(map(is_whole, floats)) else ())
-            some.update(results if row_of(op).copies else whole.intersection(results))
-    return whole, some
+        if not floats or not flow.signals.isdisjoint(floats):
+            continue
+        region = flow.back(floats, carries_values)
+        if op.kind != "CAST":  # It may only make a mask for padding, from values that are a signal.
+            yield Region(region.ops | {op}), Reason.IDS
+            continue
+        # Features that share a tensor with ids must be cut out before they get a scale.
+        mixed = (t for t in region.tensors if t.type == "FLOAT32" and t not in flow.constants)
+        cuts = flow.on(mixed, lambda op: row_of(op).copies and not row_of(op).joins)
+        yield Region(region.ops | cuts.ops | {op}, region.tensors), Reason.IDS
 
 
 def loop_conditions(flow: Flow) -> Found:
@@ -117,8 +94,14 @@ def unreached_branches(flow: Flow, seen: Container[Tensor]) -> Found:
         if sum(is_unreached(flow.model.subgraphs[index]) for index in op.callees) != 1:
             continue
         most = max(MAX_SHARE * sum(map(macs, flow.model.ops())), FEW_MACS)
-        for walk, starts in ((flow.back, op.operands[:1]), (flow.on, op.outputs)):
-            region = walk(starts, lambda op: op.kind != "SHAPE")
+        condition, data = op.operands[:1], op.operands[1:]
+        walks = [(flow.back, condition), (flow.on, op.outputs)]
+        # Data that has a say in the condition is unusual too when the condition is.
+        deciding, given = (flow.back(ends, carries_values).tensors for ends in (condition, data))
+        if any(t.data is None and t not in flow.constants for t in deciding & given):
+            walks.append((flow.back, data))
+        for walk, starts in walks:
+            region = walk(starts, carries_values)
             if sum(map(macs, region.ops)) > most:
-                region = walk(starts, lambda op: op.kind != "SHAPE", is_layer)
+                region = walk(starts, carries_values, is_layer)
             yield Region(region.ops | {op}, region.tensors), Reason.UNREACHED_BRANCH

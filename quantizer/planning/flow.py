@@ -27,6 +27,10 @@ def is_layer(op: Op) -> bool:
     return row_of(op).use not in (None, "lookup")
 
 
+def carries_values(op: Op) -> bool:
+    return op.kind != "SHAPE"
+
+
 class Flow:
     """Its indexes are built on first use, and most models need none."""
 
@@ -50,6 +54,10 @@ class Flow:
         return _walk(starts, self._steps[1], takes, ends)
 
     @cached_property
+    def outputs(self) -> list[Tensor]:
+        return [tensor for entry in self.model.entry_points() for _, tensor in entry.outputs]
+
+    @cached_property
     def producers(self) -> dict[Tensor, Op]:
         return {tensor: op for op in self.model.ops() for tensor in op.outputs}
 
@@ -57,7 +65,7 @@ class Flow:
     def signals(self) -> set[Tensor]:
         """The tensors that have a layer somewhere before them."""
         made = (tensor for op in self.model.ops() if is_layer(op) for tensor in op.outputs)
-        return self.on(made, lambda op: op.kind != "SHAPE").tensors
+        return self.on(made, carries_values).tensors
 
     @cached_property
     def _steps(self) -> tuple[Mapping[Tensor, list[Step]], Mapping[Tensor, list[Step]]]:

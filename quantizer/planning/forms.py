@@ -79,6 +79,11 @@ def facts(form: Form, target: Target) -> dict[str, object]:
     return {**named, "type": width, "bits": form.bits, "block": form.block_size}
 
 
+def with_int16(form: Form) -> Form:
+    assert form.activations
+    return replace(form, activations=replace(form.activations, bits=16, symmetric=True))
+
+
 def without_activations(form: Form) -> Form:
     return replace(form, mode="dynamic", activations=None) if form.activations else form
 

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from tflite_quantizer.algorithms.activations.observer import Observed
-from tflite_quantizer.planning import exact_values, wide_values
+from tflite_quantizer.algorithms.activations.ranges import Range
+from tflite_quantizer.planning import exact_values, whole_numbers, wide_values
 from tflite_quantizer.planning.flow import Flow, Region
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.utils.graph.ir import Model, Tensor
 
+INT16_MAX = 2**15 - 1
 # What is left for the weights of a guarded op. With any other reason they stay float.
 WEIGHT_MODES = {
     Reason.LOOP_CONDITION: "weight_only",
@@ -26,6 +28,14 @@ class Guards:
     tensors: dict[Tensor, Reason] = field(default_factory=dict)  # Unfit for an 8-bit interface.
     whole: set[Tensor] = field(default_factory=set)  # They lead to outputs of whole numbers,
     partly_whole: set[Tensor] = field(default_factory=set)  # or to outputs that hold some.
+    limits: dict[Tensor, Range] = field(default_factory=dict)  # Of those, where they are known.
+    # For outputs that join parts: how many times as wide the whole is as the narrowest.
+    unevenness: dict[Tensor, float] = field(default_factory=dict)
+
+    def reach(self, tensor: Tensor, extent: Range | None, most: float = INT16_MAX) -> Range:
+        """What a grid must span, with the whole numbers up to `most` that no sample showed."""
+        (low, high), (least, greatest) = extent or (0, 0), self.limits.get(tensor, (0, 0))
+        return min(low, max(least, -most), 0), max(high, min(greatest, most), 0)
 
 
 def find_guards(model: Model, seen: Mapping[Tensor, Observed], is_static: bool) -> Guards:
@@ -33,7 +43,8 @@ def find_guards(model: Model, seen: Mapping[Tensor, Observed], is_static: bool) 
     for region, reason in (
         *exact_values.loop_conditions(flow),
         *wide_values.magnified(flow, seen),
-        *(_for_static(flow, seen, guards) if is_static else wide_values.unlike_columns(flow)),
+        *(_for_static(flow, seen, guards) if is_static else ()),
+        *wide_values.unlike_columns(flow, is_static),
     ):
         for op in region.ops:
             guards.ops.setdefault(op.identity, reason)
@@ -46,13 +57,20 @@ def _for_static(
     flow: Flow, seen: Mapping[Tensor, Observed], guards: Guards
 ) -> Iterator[tuple[Region, Reason]]:
     yield from exact_values.ids(flow)
-    whole, some = exact_values.whole_numbers(flow)
-    if outputs := [t for entry in flow.model.entry_points() for _, t in entry.outputs if t in some]:
+    whole, some = whole_numbers.find_whole_numbers(flow)
+    if outputs := [tensor for tensor in flow.outputs if tensor in some]:
         region = flow.back(outputs, lambda op: some.intersection(op.outputs))
         guards.whole.update(region.tensors & whole)
         guards.partly_whole.update(region.tensors & some)
+        guards.limits.update(whole_numbers.find_limits(flow))
+        for op in (op for op in region.ops if op.kind == "CAST"):
+            # As an int8 op it would wrap around at a class that no sample showed.
+            if guards.reach(op.outputs[0], None)[1] > 127:
+                yield Region({op}), Reason.BEYOND_INT8
         yield Region(region.ops), Reason.WHOLE_NUMBERS
     yield from exact_values.accumulators(flow)
     if seen:
+        guards.unevenness.update(wide_values.joined_outputs(flow, seen))
         yield from exact_values.unreached_branches(flow, seen)
-        yield from wide_values.raw_values(flow, seen)
+        raw = wide_values.raw_values(flow, seen)
+        yield from sorted(raw, key=lambda found: found[1] is not Reason.ERASED)  # The first holds.

@@ -1,11 +1,12 @@
 """The types of a model's own inputs and outputs."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tflite_quantizer.planning.bounds import INT16_HEADROOM, Bounds
 from tflite_quantizer.planning.formats import Formats
-from tflite_quantizer.planning.guards import Guards
+from tflite_quantizer.planning.guards import INT16_MAX, Guards
 from tflite_quantizer.planning.plan import Decision, Edge, Plan
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.recipe.matching import Matcher, scope_of
@@ -28,6 +29,7 @@ NEVER_INTEGERS = {
     ("OUTPUT", Reason.UNREACHED_BRANCH),
 }
 WHOLE_HEADROOM = 2  # For class numbers and counts that no sample showed. A round figure.
+MIN_LEVELS = 4  # Of each part of an output, such as the scores beside boxes.
 
 
 def integer_interface(
@@ -75,7 +77,7 @@ def widened(
     for (index, side, position), given in interface.items():
         graph = bounds.model.subgraphs[index]
         tensor = (graph.inputs if side == "INPUT" else graph.outputs)[position]
-        io, why = _least_io(tensor, side, bounds, guards, is_chosen)
+        io, why = _least_io(tensor, side, given.bits, bounds, guards, is_chosen)
         io = "int16" if io == "float32" and not (target.has_float or is_chosen) else io
         if not why or given.bits >= (wider.bits if (wider := IO_TYPES[io]) else 32):
             continue
@@ -93,19 +95,29 @@ def widened(
 
 
 def _least_io(
-    tensor: Tensor, side: str, bounds: Bounds, guards: Guards, is_chosen: bool
+    tensor: Tensor, side: str, bits: int, bounds: Bounds, guards: Guards, is_chosen: bool
 ) -> tuple[str, str | None]:
     """The narrowest type that will do, and why. Where it may go well, the user's choice stands,
     and the check has the last word."""
     reason = guards.tensors.get(tensor)
-    if reason and (not is_chosen or (side, reason) in NEVER_INTEGERS):
+    is_certain = (side, reason) in NEVER_INTEGERS or (reason is Reason.ERASED and bits == 8)
+    if reason and (is_certain or not is_chosen):
         return "float32", reason.value
-    if side == "OUTPUT" and tensor in guards.partly_whole:
-        low, high = bounds.extent(tensor) or (0, 0)
-        reach = (max(high, 0) - min(low, 0)) * (1 if is_chosen else WHOLE_HEADROOM)
-        if reach > 255 or not (is_chosen or tensor in guards.whole):
-            return "int16" if reach < 1 << 15 else "float32", Reason.WHOLE_NUMBERS.value
-    return "int8", None
+    if side == "INPUT":
+        return "int8", None
+    levels, reason = MIN_LEVELS * guards.unevenness.get(tensor, 1), Reason.UNLIKE_PARTS
+    if tensor in guards.partly_whole:
+        low, high = guards.reach(
+            tensor, bounds.extent(tensor), INT16_MAX if is_chosen else math.inf
+        )
+        needed = (high - low) * (1 if is_chosen or tensor in guards.limits else WHOLE_HEADROOM)
+        if not (is_chosen or tensor in guards.whole):  # Steps of 1 are too coarse for the rest.
+            needed = max(needed, 256)
+        if needed > levels:
+            levels, reason = needed, Reason.WHOLE_NUMBERS
+    if levels <= 255:
+        return "int8", None
+    return "int16" if levels <= INT16_MAX else "float32", reason.value
 
 
 def check_interface(interface: Iterable[Tensor | Port], bounds: Bounds) -> None:

@@ -68,6 +68,7 @@ class Reason(Enum):
     UNLIKE_COLUMNS = "it weighs inputs of very different sizes"
     RESCALED = "it weighs inputs of very different sizes, so its columns are evened out"
     RAW_VALUES = "it takes raw values of very different sizes or offsets"
+    ERASED = "its channels differ so much in size or offset that 8 bits would erase most"
     # Accuracy.
     DEPTHWISE = "depthwise weights are few and fragile"
     SLOW_DEPTHWISE = "depthwise weights are few and fragile, and the dynamic kernel is slow"

@@ -44,6 +44,7 @@ class _Group(SetMember):
     is_computed_on: bool = False  # Read by an op that does more than move values.
     floor: float = 0.0
     has_whole_numbers: bool = False  # Then each of them must be on the grid.
+    has_only_those: bool = False  # Then a step of 1 leaves the most room for larger ones.
 
     @property
     def width(self) -> float:
@@ -60,7 +61,7 @@ class _Group(SetMember):
         return Format("INT8", scale, min(round(-self.low / scale) - 128, 127))
 
     def _at_least(self, scale: float) -> float:
-        scale = float(np.float32(max(scale, self.floor)))
+        scale = float(np.float32(max(scale, self.floor, self.has_only_those)))
         return 2.0 ** math.ceil(math.log2(scale)) if self.has_whole_numbers else scale
 
     def admits(self, other: "_Group") -> bool:
@@ -81,6 +82,7 @@ def _tie(groups: Iterable[_Group]) -> None:
         root.low, root.high = min(root.low, other.low), max(root.high, other.high)
         root.symmetric |= other.symmetric
         root.has_whole_numbers |= other.has_whole_numbers
+        root.has_only_those &= other.has_only_those
         root.is_computed_on |= other.is_computed_on
         root.fixed = root.fixed or other.fixed
         root.floor = max(root.floor, other.floor)
@@ -141,9 +143,9 @@ class _Solver:
         low, high = self.bounds.range(tensor, activations) or (0.0, 0.0)
         group = _Group(activations.bits, min(low, 0), max(high, 0), activations.symmetric)
         if tensor in self.guards.partly_whole:
-            low, high = self.bounds.extent(tensor) or (0.0, 0.0)
+            low, high = self.guards.reach(tensor, self.bounds.extent(tensor))
             group.low, group.high = min(low, group.low), max(high, group.high)
-            group.has_whole_numbers, group.floor = True, float(tensor in self.guards.whole)
+            group.has_whole_numbers, group.has_only_those = True, tensor in self.guards.whole
         return group
 
     def make(self, tensor: Tensor, activations: Activations) -> _Group:

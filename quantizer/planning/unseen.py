@@ -11,7 +11,7 @@ from tflite_quantizer.algorithms.activations.ranges import Histogram
 from tflite_quantizer.ops.constants import find_constants
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.flow import Flow
-from tflite_quantizer.utils.graph.ir import Model, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 
 # The figures here are round ones.
 # If a tensor's peak is this many times that of an average sample, further samples will top it.
@@ -67,18 +67,33 @@ def _is_rare(seen: Observed) -> bool:
 
 def _add_idle_masks(model: Model, seen: dict[Tensor, Observed]) -> None:
     """A mask that hid nothing in any sample must still work, as for a first padded input."""
-    constants, masks = find_constants(model), dict[Tensor, float]()
+    constants = find_constants(model)
+    masks: dict[Tensor, float] = {}  # The level that each would reach.
+    mirrored: dict[Tensor, Op] = {}  # Products that are masks if they are subtracted.
+
+    def levels(op: Op) -> list[float]:
+        return [end for t in op.operands if t in constants for end in constants[t].extent()]
+
+    def switch_on(product: Op) -> None:
+        seen.update({t: Observed.spanning(0, 1) for t in product.operands if t in seen})
+
     for op in model.ops() if seen else ():
-        row, known = row_of(op), seen.get(op.outputs[0]) if op.outputs else None
+        known = seen.get(op.outputs[0]) if op.outputs else None
         if not known or known.low <= MASK_LEVEL:
             continue
-        levels = [masks[t] for t in op.operands if t in masks and (row.copies or op.kind == "ADD")]
-        if op.kind in ("SELECT", "SELECT_V2", "MUL") and (
-            op.kind != "MUL" or known.low == known.high == 0
-        ):
-            levels += [constants[t].extent()[0] for t in op.operands if t in constants]
-        if min(levels, default=0) <= MASK_LEVEL:
-            masks[op.outputs[0]] = min(levels)
-            seen[op.outputs[0]] = replace(known, low=min(levels), channels=None)
-            for factor in (t for t in op.operands if op.kind == "MUL" and t in seen):
-                seen[factor] = Observed.spanning(0, 1)
+        passed = op.operands if row_of(op).copies or op.kind == "ADD" else ()
+        found = [masks[tensor] for tensor in passed if tensor in masks]
+        is_idle_product = op.kind == "MUL" and known.low == known.high == 0
+        if is_idle_product or op.kind in ("SELECT", "SELECT_V2"):
+            found += levels(op)
+        if is_idle_product and max(found, default=0) >= -MASK_LEVEL:
+            mirrored[op.outputs[0]] = op
+        if op.kind == "SUB" and (product := mirrored.get(op.operands[1])):
+            found = [-max(levels(product))]
+            seen[op.operands[1]] = Observed.spanning(0, -found[0])
+            switch_on(product)
+        if (level := min(found, default=0)) <= MASK_LEVEL:
+            masks[op.outputs[0]] = level
+            seen[op.outputs[0]] = replace(known, low=level, channels=None)
+            if is_idle_product:
+                switch_on(op)

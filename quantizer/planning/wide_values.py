@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from tflite_quantizer.algorithms.activations.observer import Doubles, Observed
+from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL, Doubles, Observed
 from tflite_quantizer.ops.row import Fixed
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.exact_values import Found
-from tflite_quantizer.planning.flow import Flow, Region, is_layer
+from tflite_quantizer.planning.flow import Flow, Region, carries_values, is_layer
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.planning.weights import Weight, find_weights
 from tflite_quantizer.utils.decibels import decibels
@@ -25,8 +25,8 @@ SAMPLED_ROWS = 96
 # A layer this small, by itself or beside all weights, simply stays float.
 FEW_WEIGHTS, MAX_SHARE = 1024, 0.2
 # The predicted SQNR of a first layer, below which the raw values before it keep more bits. For the
-# layer's own input the limit is lower, since balancing mends much.
-MIN_RAW_DB, MIN_INPUT_DB = 20.0, 5.0
+# layer's own input the limit is lower, since balancing mends much. It cannot mend an integer input.
+MIN_RAW_DB, MIN_INPUT_DB, MIN_INTERFACE_DB = 20.0, 5.0, 12.0
 
 
 def magnified(flow: Flow, seen: Mapping[Tensor, Observed]) -> Found:
@@ -66,13 +66,8 @@ class _Feeders:
             return self._layer(op, is_mild, is_power, depth)
         # An average of many values is never tiny. A sum of two may be a power spectrum.
         is_average = row.sums and operands and operands[0].size > 2 * tensor.size
-        if (
-            row.yields
-            or isinstance(row.scale, Fixed)
-            or row.calls
-            or is_average
-            or op.kind == "EXP"
-        ):
+        is_bounded = isinstance(row.scale, Fixed)  # Such as LOGISTIC, SOFTMAX and TANH.
+        if is_bounded or is_average or row.calls or op.kind == "EXP":
             reaches = bool(row.yields) and self.is_logarithm and not is_mild
         else:
             terms = (flow.constants.get(t) for t in op.operands if op.kind in ("ADD", "MAXIMUM"))
@@ -101,20 +96,15 @@ class _Feeders:
         """If no layer comes before the tensor, all that does is found."""
         if tensor in self.flow.signals or tensor in self.flow.constants:
             return False
-        self.found.append(
-            (self.flow.back([tensor], lambda op: op.kind != "SHAPE"), Reason.MAGNIFIED)
-        )
+        self.found.append((self.flow.back([tensor], carries_values), Reason.MAGNIFIED))
         return True
 
 
 def _only_weight(op: Op, flow: Flow) -> Weight | None:
-    layout = row_of(op).weights
-    weights = find_weights(op, layout, flow.constants) if layout else ()
-    return (
-        None
-        if isinstance(weights, Reason) or len(weights) != 1 or not flow.computed(op)
-        else weights[0]
-    )
+    if not ((layout := row_of(op).weights) and flow.computed(op)):
+        return None
+    weights = find_weights(op, layout, flow.constants)
+    return None if isinstance(weights, Reason) or len(weights) != 1 else weights[0]
 
 
 def first_layers(flow: Flow) -> Iterator[tuple[Op, Weight, Doubles]]:
@@ -125,20 +115,27 @@ def first_layers(flow: Flow) -> Iterator[tuple[Op, Weight, Doubles]]:
             continue
         row = row_of(op)
         if not is_layer(op):
-            if not row.sums and (row.joins or len(flow.computed(op)) == 1):
-                raw.update(op.outputs if not row.use or op.inputs[0] in raw else ())
+            keeps_apart = not row.sums and (row.joins or len(flow.computed(op)) == 1)
+            is_lookup_by_ids = row.use and op.inputs[0] not in raw
+            if keeps_apart and not is_lookup_by_ids:
+                raw.update(op.outputs)
         elif row.use in ("dense", "matmul", "convolution") and (weight := _only_weight(op, flow)):
-            rows = weight.constant.sample(SAMPLED_ROWS, weight.axis).astype(np.float64)
-            is_by_tap = row.is_convolution and weight.axis == 0
-            rows = rows.reshape(
-                len(rows), -1, weight.constant.shape[-1] if is_by_tap else rows.shape[1]
-            )
-            with np.errstate(all="ignore"):
-                power = np.square(rows).mean(axis=1)
-                power = power[power.any(axis=1)]
-                sizes = np.sqrt((power / power.mean(axis=1, keepdims=True)).sum(axis=0))
+            sizes = _column_sizes(weight, row.is_convolution and weight.axis == 0)
             if sizes.any() and np.isfinite(sizes).all():
                 yield op, weight, sizes
+
+
+def _column_sizes(weight: Weight, has_taps: bool) -> Doubles:
+    """Each row has a scale of its own, so all rows are brought to one size first."""
+    rows = weight.constant.sample(SAMPLED_ROWS, weight.axis).astype(np.float64)
+    count = weight.constant.shape[-1] if has_taps else rows.shape[1]
+    with np.errstate(all="ignore"):
+        power = np.square(rows.reshape(len(rows), -1, count)).mean(axis=1)
+        power, columns = power[power.any(axis=1)], np.ones(count)
+        for _ in range(2):  # In the first round, a few large columns decide a row's size.
+            own = (power / np.where(columns > 0, columns, 1)).mean(axis=1, keepdims=True)
+            columns = (power / own).sum(axis=0)
+        return np.sqrt(columns)
 
 
 def unevenness(weight: Weight, sizes: Doubles) -> float:
@@ -148,14 +145,12 @@ def unevenness(weight: Weight, sizes: Doubles) -> float:
     return ratio if ratio > UNLIKE * max(8 / values, 1) ** 2 else 1.0
 
 
-def unlike_columns(flow: Flow) -> Found:
+def unlike_columns(flow: Flow, is_static: bool) -> Found:
     """Features of unlike sizes show in the first layer's columns, which make up for them."""
     for op, weight, sizes in first_layers(flow):
         if unevenness(weight, sizes) > 1:
-            yield (
-                Region({op}),
-                Reason.UNLIKE_COLUMNS if _is_small(weight, flow) else Reason.RESCALED,
-            )
+            stays_float = not is_static and _is_small(weight, flow)
+            yield Region({op}), Reason.UNLIKE_COLUMNS if stays_float else Reason.RESCALED
 
 
 def _is_small(weight: Weight, flow: Flow) -> bool:
@@ -165,31 +160,60 @@ def _is_small(weight: Weight, flow: Flow) -> bool:
 
 def raw_values(flow: Flow, seen: Mapping[Tensor, Observed]) -> Found:
     """Inputs of unlike sizes or with large offsets, up to where the model has normalized them."""
-    for op, weight, sizes in first_layers(flow):
-        tensor, last = flow.computed(op)[0], op
+    for layer, weight, sizes in first_layers(flow):
+        tensor = flow.computed(layer)[0]
         channels = seen[tensor].channels if tensor in seen else None
         if not channels or len(channels.low) != len(sizes):
             continue
-        shares, chain = channels.variance * sizes**2, [op]
-        while (
-            (known := seen.get(tensor)) and known.channels and len(known.channels.low) == len(sizes)
-        ):
-            step = (max(known.high, 0) - min(known.low, 0)) / 255
-            lost = np.minimum(step**2 / 12 / np.maximum(known.channels.variance, 1e-300), 1)
-            sqnr = decibels(shares.sum(), float(shares @ lost)) if shares.any() else np.inf
-            if sqnr < (
-                MIN_RAW_DB
-                if last is not op
-                else MIN_INPUT_DB
-                if _is_small(weight, flow)
-                else -np.inf
-            ):
+        shares = channels.variance * sizes**2  # What each channel adds to the layer's output.
+        is_uneven = unevenness(weight, sizes) > 1
+        between: list[Op] = []  # The ops from `tensor` to the layer.
+        while (sqnr := _sqnr_in_8_bits(seen.get(tensor), shares)) is not None:
+            if sqnr < MIN_INPUT_DB:
+                same = flow.back([tensor], lambda op: row_of(op).copies == "all").tensors
+                yield Region(tensors=same), Reason.ERASED
+            if sqnr < (MIN_RAW_DB if between or is_uneven else MIN_INTERFACE_DB):
                 region = flow.back([tensor], lambda op: not is_layer(op))
-                yield (
-                    Region(region.ops | set(chain[1:] or chain), region.tensors),
-                    Reason.RAW_VALUES,
-                )
+                region.ops.update(between)
+                yield region, Reason.RAW_VALUES
+            if not between and sqnr < MIN_INPUT_DB and _is_small(weight, flow):
+                yield Region({layer}), Reason.UNLIKE_COLUMNS if is_uneven else Reason.RAW_VALUES
             if not (producer := flow.producers.get(tensor)) or len(flow.computed(producer)) != 1:
                 break
-            tensor, last = flow.computed(producer)[0], producer
-            chain.append(producer)
+            tensor = flow.computed(producer)[0]
+            between.append(producer)
+
+
+def _sqnr_in_8_bits(seen: Observed | None, shares: Doubles) -> float | None:
+    """Of a sum of the channels with these shares, if they all have one scale."""
+    if not (seen and seen.channels and len(seen.channels.low) == len(shares) and shares.any()):
+        return None
+    noise = (_width(seen) / 255) ** 2 / 12
+    lost = noise / np.maximum(seen.channels.variance, max(noise, 1e-300))
+    return decibels(shares.sum(), float(shares @ lost))
+
+
+def _width(seen: Observed) -> float:
+    return max(seen.high, 0) - min(seen.low, 0)
+
+
+def joined_outputs(flow: Flow, seen: Mapping[Tensor, Observed]) -> Iterator[tuple[Tensor, float]]:
+    """The outputs that join results, each with how many times as wide it is as the narrowest."""
+
+    def keeps_all(op: Op) -> bool:
+        return row_of(op).joins or row_of(op).copies == "all"
+
+    for output in flow.outputs if flow.ops("CONCATENATION", "PACK") else ():
+        if output not in seen or seen[output].low <= MASK_LEVEL:
+            continue
+        widths = []
+        for part in flow.back([output], keeps_all).tensors:
+            # A part without a layer before it is a state or padding, which may well be tiny.
+            op = flow.producers.get(part)
+            if op and not keeps_all(op) and part in seen and part in flow.signals:
+                # Scores can reach 1, however low they were in the samples.
+                sources = flow.back([part], lambda op: row_of(op).copies).tensors
+                makers = (flow.producers[t] for t in sources if t in flow.producers)
+                widths.append(max(_width(seen[part]), any(row_of(m).yields for m in makers)))
+        if any(widths):
+            yield output, _width(seen[output]) / min(filter(None, widths))
