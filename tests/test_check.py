@@ -146,6 +146,8 @@ def test_a_loop_that_never_ends_meets_a_time_limit(monkeypatch):
     monkeypatch.setattr(outputs, "MAX_SLOWDOWN", 0)
     result = Quantizer(clock()).quantize(A8, calibration=X[:2], exact=True)
     assert "does not finish within 1 s" in result.warnings[-1] and result.plan.check.is_ruined
+    with pytest.raises(QuantizerError, match="quantized model does not run: it does not finish"):
+        result.compare(X[:2])
 
 
 def test_a_loop_that_ends_is_checked():

@@ -150,6 +150,16 @@ def test_four_values_show_a_spread():
     assert report["grade"] == "poor" and report["sqnr_db"] > 35
 
 
+@pytest.mark.parametrize(("error", "grade"), [(0.03, "good"), (1, "poor")])
+def test_a_mask_is_neither_signal_nor_error(error, grade):
+    def build(g, e):
+        return [head(g, [1, 30], e, 0.2, [0] * 28 + [-1e4 if e else -1e9] * 2)]
+
+    report = judged(build, error, noise(32, 1, 30))
+    assert report["grade"] == grade
+    assert report["quality_db"] == pytest.approx(-20 * np.log10(error), abs=1.5)
+
+
 def capped(g, x, cap):
     return g.op("MINIMUM", [x, floats(cap)], name="y")
 
@@ -287,6 +297,14 @@ def test_a_cache_counts_through_its_effect(errors, grade):
     report = compare(stepper(), stepper(*errors), steps(stepper()), layer_samples=0).to_json()
     assert worst(report)[:2] == (grade, "y")
     assert report["outputs"][0]["kind"] == "state"
+
+
+def test_features_beside_an_input_are_no_cache():
+    def build(g, e):
+        return [join(g, g.input([1, 32]), head(g, [1, 8], e, 0.3)), head(g, [1, 8], name="b")]
+
+    signals = noise(16, 1, 16), noise(16, 1, 8), noise(16, 1, 8)
+    assert worst(judged(build, 3, *signals)) == ("poor", "y", "regression")
 
 
 def test_the_check_and_auto_go_by_the_logits_and_not_by_the_caches():

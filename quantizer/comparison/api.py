@@ -16,9 +16,9 @@ from tflite_quantizer.comparison.wording import summary
 from tflite_quantizer.data.samples import Call, DataLike, first_calls
 from tflite_quantizer.execution.evaluator import Evaluator
 from tflite_quantizer.execution.metrics import Metric
-from tflite_quantizer.execution.outputs import Speed, TimedRun
+from tflite_quantizer.execution.outputs import Speed, TimedRun, has_loop
 from tflite_quantizer.execution.pairing import counterpart
-from tflite_quantizer.execution.runtime import require_runtime
+from tflite_quantizer.execution.runtime import RunError, require_runtime
 from tflite_quantizer.ops.macs import mac_shares
 from tflite_quantizer.source import Input, ModelLike, ModelSection, Source, open_input
 from tflite_quantizer.utils.errors import DataError, ModelError, expect, expect_count
@@ -126,7 +126,13 @@ def compare_on(
     for entry in {call.entry for call in calls}:  # Fail on unequal interfaces before the slow work.
         counterpart(entry, before.model, after.model)
     runs = TimedRun(before), TimedRun(after)
-    (scored,) = Evaluator(before.model, calls, runs[0], metric, logits).scores(after.model, runs[1])
+    evaluator = Evaluator(before.model, calls, runs[0], metric, logits)
+    if has_loop(after.model):  # Only this run has a time limit, so it goes first.
+        try:
+            evaluator.scores(after.model)
+        except RunError as error:
+            raise RunError(f"the quantized model does not run: {error}") from None
+    (scored,) = evaluator.scores(after.model, runs[1])
     sides = _side(before, runs[0].speed), _side(after, runs[1].speed)
     first = first_calls(calls, layer_samples)
     layers = tuple(compare_layers(before.model, after.model, first)) if first else ()

@@ -63,7 +63,7 @@ def judge(meter: OutputMeter, part: str = "") -> Finding:
             quality = min(quality, share_db(sums["agreement"], rows))
         words += [f"KL {figures.kl or 0:.3g}", f"{agreement:.0%} top-1 agreement"]
     else:
-        quality = decibels(sums["spread"], sums["error"])
+        quality = decibels(sums["spread"], sums["unmasked error"])
         varying = decibels(sums["variation"], sums["error"]) if sums["variation"] else quality
         if (least := min(quality, varying)) < figures.sqnr_db - 1:
             words.append(f"{least:.1f} dB against its spread")

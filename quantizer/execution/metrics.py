@@ -13,7 +13,7 @@ from tflite_quantizer.algorithms.activations.observer import (
     bin_edges,
     thinned,
 )
-from tflite_quantizer.execution.roles import Role
+from tflite_quantizer.execution.roles import SURE_MASK, Role
 from tflite_quantizer.utils.decibels import decibels
 from tflite_quantizer.utils.graph.codes import Array
 
@@ -125,7 +125,13 @@ class OutputMeter:
         if len(self.role.offsets) == want.shape[1]:
             self.sums["variation"] += _dot(varying := want - self.role.offsets, varying)
         if self.role.kind == "regression":
+            if (masked := want <= SURE_MASK).any():  # Masks need only stay below the rest.
+                lowest = want[~masked].min(initial=background)
+                got = np.where(masked, background + np.maximum(got - lowest, 0), got)
+                want = np.where(masked, background, want)
+                difference = got - want
             want, got = want - background, got - background
+            self.sums["unmasked error"] += _dot(difference, difference)
             self.sums["spread"] += _dot(want, want)
         if self.role.peak_level < math.inf and self.role.kind == "indices":
             rare = (want != background) | (np.rint(got) != background)

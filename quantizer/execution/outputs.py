@@ -92,11 +92,15 @@ def isolated(
         raise RunError(str(error)) from None
 
 
+def has_loop(model: Model) -> bool:
+    return any(op.kind in ("WHILE", "STABLEHLO_WHILE") for op in model.ops())
+
+
 def limited(float_seconds: float) -> Run:
     """`as_shipped`, and under a time limit if the model has a loop, which might never end."""
 
     def run(model: Model, calls: Sequence[Call]) -> Outputs:
-        if any(op.kind in ("WHILE", "STABLEHLO_WHILE") for op in model.ops()):
+        if has_loop(model):
             return isolated(model, calls, START_SECONDS + MAX_SLOWDOWN * float_seconds)
         return as_shipped(model, calls)
 

@@ -28,6 +28,7 @@ UNLIKE = 16.0  # Parts this far apart in size lose half of a shared int8 grid.
 APART = 3.0  # Offsets this many spreads apart would pass for 10 dB of signal.
 MAX_COLUMNS = 16  # Wider rows are an embedding or a signal, whose small entries matter little.
 MIN_ROWS, MIN_VALUES = 8, 4  # To tell columns apart, and to measure one spread.
+SURE_MASK = -1e8  # No measurement is this low.
 MIN_SPREAD = 1e-4  # Of the mean. Less may be the float model's own rounding noise.
 
 
@@ -144,8 +145,10 @@ def _regression(values: Values) -> Role:
     moments = []
     for sample in values():
         if not MASK_LEVEL < sample.min(initial=0) <= sample.max(initial=0) < math.inf:
-            is_masked = np.mean(sample <= MASK_LEVEL) < 1 and sample.min() <= -1e8
-            sample = sample[np.isfinite(sample) & (sample > (-1e8 if is_masked else -math.inf))]
+            is_masked = np.mean(sample <= MASK_LEVEL) < 1 and sample.min() <= SURE_MASK
+            sample = sample[
+                np.isfinite(sample) & (sample > (SURE_MASK if is_masked else -math.inf))
+            ]
         if sample.size:
             mean, variance = sample.mean(dtype=np.float64), sample.var(dtype=np.float64)
             moments.append((sample.size, mean, variance, sample.min(), sample.max()))

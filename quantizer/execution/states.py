@@ -1,5 +1,6 @@
 """Caches and states: outputs that the caller feeds back. They count through their effect."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -49,10 +50,12 @@ def find_states(
 
 def _updated(tensor: Tensor, tracer: Tracer) -> Tensor | None:
     """The tensor of which this one is a copy with a slice replaced, or with new rows appended."""
-    is_updated = False
+    is_updated, shape = False, tensor.shape
     while op := tracer.index.producers.get(tensor):
         row, data = row_of(op), tracer.data(op)
         is_appended = row.joins and data and 2 * data[0].size > op.outputs[0].size
+        if is_appended and data[0].shape[:-1] == shape[:-1] and data[0].size < math.prod(shape):
+            return None  # New columns are features beside the input, and cannot be fed back.
         is_updated |= op.kind == "DYNAMIC_UPDATE_SLICE" or bool(is_appended and len(data) == 2)
         if not (data and (row.copies or row.layout)):
             return None
