@@ -24,19 +24,25 @@ MAX_SHARE, FEW_MACS = 0.2, 10**6
 
 def ids(flow: Flow) -> Found:
     """Floats that are cast to an index or tested for equality, with no layer before them."""
-    casts = (op for op in flow.ops("CAST") if op.outputs[0].type in INDEX_TYPES)
-    for op in (*casts, *flow.ops("EQUAL", "NOT_EQUAL")):
+
+    def raw_floats(op: Op) -> list[Tensor]:
         floats = [tensor for tensor in flow.computed(op) if tensor.type == "FLOAT32"]
-        if not floats or not flow.signals.isdisjoint(floats):
-            continue
-        region = flow.back(floats, carries_values)
-        if op.kind != "CAST":  # It may only make a mask for padding, from values that are a signal.
-            yield Region(region.ops | {op}), Reason.IDS
-            continue
-        # Features that share a tensor with ids must be cut out before they get a scale.
-        mixed = (t for t in region.tensors if t.type == "FLOAT32" and t not in flow.constants)
-        cuts = flow.on(mixed, lambda op: row_of(op).copies and not row_of(op).joins)
-        yield Region(region.ops | cuts.ops | {op}, region.tensors), Reason.IDS
+        return floats if floats and flow.signals.isdisjoint(floats) else []
+
+    def leading_to(ops: list[Op]) -> Region:
+        region = flow.back((tensor for op in ops for tensor in raw_floats(op)), carries_values)
+        return Region(region.ops.union(filter(raw_floats, ops)), region.tensors)
+
+    region = leading_to([op for op in flow.ops("CAST") if op.outputs[0].type in INDEX_TYPES])
+    yield region, Reason.IDS
+    # Features that share a tensor with ids must be cut out before they get a scale.
+    mixed = (t for t in region.tensors if t.type == "FLOAT32" and t not in flow.constants)
+    yield (
+        Region(flow.on(mixed, lambda op: row_of(op).copies and not row_of(op).joins).ops),
+        Reason.IDS,
+    )
+    # A test for equality may only make a mask for padding, so its input may still be an integer.
+    yield Region(leading_to(flow.ops("EQUAL", "NOT_EQUAL")).ops), Reason.IDS
 
 
 def loop_conditions(flow: Flow) -> Found:

@@ -48,10 +48,28 @@ class Flow:
 
     def back(self, starts: Iterable[Tensor], takes: Test, ends: Test = lambda op: False) -> Region:
         """What feeds the tensors through ops that it `takes`. It goes no further at `ends`."""
-        return _walk(starts, self._steps[0], takes, ends)
+        return self._walk(starts, 0, takes, ends)
 
     def on(self, starts: Iterable[Tensor], takes: Test, ends: Test = lambda op: False) -> Region:
-        return _walk(starts, self._steps[1], takes, ends)
+        return self._walk(starts, 1, takes, ends)
+
+    def _walk(self, starts: Iterable[Tensor], direction: int, takes: Test, ends: Test) -> Region:
+        found = Region(tensors=set(starts))
+        pending = list(found.tensors)
+        for tensor in pending:
+            for op, other in self._steps[direction].get(tensor, ()):
+                if not takes(op):
+                    continue
+                if "FLOAT32" in (tensor.type, other.type):
+                    found.ops.add(op)
+                if other not in found.tensors and not ends(op):
+                    found.tensors.add(other)
+                    pending.append(other)
+        return found
+
+    @cached_property
+    def stored_values(self) -> int:
+        return sum(tensor.size for tensor in self.model.tensors() if tensor.data is not None)
 
     @cached_property
     def outputs(self) -> list[Tensor]:
@@ -88,18 +106,3 @@ class Flow:
                     yield [tensor for _, tensor in crossing.ports], op, crossing.tensors
             else:
                 yield assigned[names[op]] if op in names else op.operands, op, op.outputs
-
-
-def _walk(
-    starts: Iterable[Tensor], steps: Mapping[Tensor, list[Step]], takes: Test, ends: Test
-) -> Region:
-    found = Region(tensors=set(starts))
-    pending = list(found.tensors)
-    for tensor in pending:
-        for op, other in (step for step in steps.get(tensor, ()) if takes(step[0])):
-            if "FLOAT32" in (tensor.type, other.type):
-                found.ops.add(op)
-            if other not in found.tensors and not ends(op):
-                found.tensors.add(other)
-                pending.append(other)
-    return found

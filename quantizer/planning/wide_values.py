@@ -31,6 +31,7 @@ MIN_RAW_DB, MIN_INPUT_DB, MIN_INTERFACE_DB = 20.0, 5.0, 12.0
 
 def magnified(flow: Flow, seen: Mapping[Tensor, Observed]) -> Found:
     """The way from a product, or from an input, to a logarithm, a divisor or a root."""
+    front_ends: set[Tensor] = set()
     for root in flow.ops(*MAGNIFYING):
         domain = row_of(root).domain
         operand = root.required(domain.operand if domain else 0)
@@ -40,12 +41,17 @@ def magnified(flow: Flow, seen: Mapping[Tensor, Observed]) -> Found:
         if feeders.reach(operand, is_mild=not (domain and domain.is_strict)):
             yield Region({root}), Reason.MAGNIFIED
             yield from feeders.found
+            front_ends |= feeders.front_ends
+    yield flow.back(front_ends, carries_values), Reason.MAGNIFIED
 
 
 class _Feeders:
+    """Walks back from one such op, and collects what must keep its range for it."""
+
     def __init__(self, flow: Flow, root: Op) -> None:
         self.flow, self.is_logarithm = flow, root.kind == "LOG"
         self.found: list[tuple[Region, Reason]] = []
+        self.front_ends: set[Tensor] = set()  # With all that comes before them.
         self._known: dict[tuple[Tensor, bool, bool], bool] = {}
 
     def reach(self, tensor: Tensor, is_mild: bool, is_power: bool = False, depth: int = 0) -> bool:
@@ -93,10 +99,10 @@ class _Feeders:
         return reaches
 
     def _front_end(self, tensor: Tensor) -> bool:
-        """If no layer comes before the tensor, all that does is found."""
+        """Takes the tensor for the end of a front end, if no layer comes before it."""
         if tensor in self.flow.signals or tensor in self.flow.constants:
             return False
-        self.found.append((self.flow.back([tensor], carries_values), Reason.MAGNIFIED))
+        self.front_ends.add(tensor)
         return True
 
 
@@ -154,7 +160,7 @@ def unlike_columns(flow: Flow, is_static: bool) -> Found:
 
 
 def _is_small(weight: Weight, flow: Flow) -> bool:
-    total = sum(t.size for t in flow.model.tensors() if t.data is not None)
+    total = flow.stored_values
     return weight.constant.size <= max(min(FEW_WEIGHTS, total / 2), MAX_SHARE * total)
 
 
