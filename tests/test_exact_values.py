@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from accuracy_helpers import is_static, normal
+from accuracy_helpers import drawn, is_static, normal
 from builder import RELU, Graph, fb
-from runtimes import LITERT, interpreter, sqnr, type_of
+from runtimes import interpreter, sqnr, type_of
 from signal_helpers import (
+    RUNTIMES,
     F,
     add,
     cast,
@@ -199,20 +200,34 @@ def stateful(kind):
     return g.outputs(add(g, new, x) if kind == "counter" else new).bytes()
 
 
-def after_steps(model, runtime, steps=400):
-    loaded, rng = interpreter(model, runtime), np.random.default_rng(3)
-    for _ in range(steps):
-        loaded.set_tensor(loaded.get_input_details()[0]["index"], normal(1, 16, mean=1)(rng))
-        loaded.invoke()
-    return loaded.get_tensor(loaded.get_output_details()[0]["index"])
+def after_steps(model, runtime):
+    """The output after 400 calls. The interpreter keeps the variable between them."""
+    inputs = [x for (x,) in drawn(normal(1, 16, mean=1), 400, seed=3)]
+    if runtime == "micro":
+        from tflite_micro import runtime as micro
+
+        loaded = micro.Interpreter.from_bytes(model, arena_size=1 << 16)
+        for x in inputs:
+            loaded.set_input(x, 0)
+            loaded.invoke()
+        return loaded.get_output(0)
+    runner = interpreter(model, runtime).get_signature_runner()
+    return [next(iter(runner(x=x).values())) for x in inputs][-1]
 
 
 @pytest.mark.parametrize("kind", ["counter", "sum", "average", "descent", "descent to a goal"])
-def test_a_variable_accumulates_far_beyond_the_samples(kind):
+@pytest.mark.parametrize("target", ["cpu", "micro"])
+def test_a_variable_accumulates_far_beyond_the_samples(target, kind):
     model = stateful(kind)
-    result = planned(model, normal(1, 16, mean=1))
-    for runtime in LITERT:
+    result = planned(model, normal(1, 16, mean=1), target, io="float32")
+    for runtime in RUNTIMES[target]:
         assert sqnr(after_steps(model, runtime), after_steps(result.to_bytes(), runtime)) > 30
+
+
+@pytest.mark.parametrize("kind", ["sum", "average"])
+def test_what_accumulates_is_no_integer_output(kind):
+    result = planned(stateful(kind), normal(1, 16, mean=1), "micro")
+    assert [type_of(tensor) for tensor in interface(result.to_bytes())] == ["INT8", "FLOAT32"]
 
 
 def test_a_bounded_recurrent_state_is_a_signal():

@@ -17,7 +17,7 @@ from runtimes import (
     type_of,
     weight_types,
 )
-from signal_helpers import planned, worst
+from signal_helpers import dense, planned, worst
 
 from tflite_quantizer import ModelError, Quantizer, RecipeError, Rule
 
@@ -340,10 +340,11 @@ def test_the_decoder_stores_its_table_once_and_keeps_its_mask():
     assert_close(model, quantized, 28, random_inputs(model, indices_below=128))
 
 
-def rounded(g, x, scales, zero_point=0):
+def rounded(g, x, scales, zero_point=0, axis=0):
     """QUANTIZE and DEQUANTIZE, as quantization-aware training leaves them."""
     x, scales = g.operand(x), np.float32(scales).ravel().tolist()
     grid = fb.QuantizationParametersT(scale=scales, zeroPoint=[zero_point] * len(scales))
+    grid.quantizedDimension = axis
     codes = g.tensor(g.shape(x), dtype="int8", quantization=grid)
     g.add("QUANTIZE", [x], [codes])
     return g.op("DEQUANTIZE", [codes], version=5)
@@ -389,6 +390,20 @@ def test_a_trained_grid_is_kept_without_samples(recipe, is_per_channel, rounds_a
     assert np.all(first.quantization.scale == scales)
     assert np.all(last.quantization.scale == np.float32(0.009))
     assert_close(model, result, 30)
+
+
+@pytest.mark.parametrize("recipe", ["dynamic_wi8_afp32", "static_wi8_ai8", "static_wi8_ai16"])
+@pytest.mark.parametrize("spread", [1, 50])
+def test_a_trained_grid_survives_a_transpose_and_uneven_columns(spread, recipe):
+    g = Graph()
+    scales = np.linspace(0.007, 0.01, 32, dtype=np.float32)
+    values = g.weights(32, 32) / np.geomspace(1, spread, 32, dtype=np.float32)[:, None]
+    y = g.dense(g.input([4, 32]), transposed(g, rounded(g, values, scales, axis=1)))
+    model = g.outputs(dense(g, y, 512)).bytes()
+    result = planned(model, normal(4, 32), recipe=recipe)
+    stored = (t for op in ops(result.to_bytes()) for t in op.operands if t and t.data is not None)
+    assert np.all(next(t for t in stored if len(t.shape) == 2).quantization.scale == scales)
+    assert worst(model, result, normal(4, 32)) > 28
 
 
 @pytest.mark.parametrize("recipe", ["dynamic_wi8_afp32", "dynamic_wi4_afp32", "static_wi8_ai8"])

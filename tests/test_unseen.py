@@ -48,20 +48,36 @@ def test_a_small_constant_that_no_sample_selected_is_no_mask():
     assert worst(model, result, padded(5)) > 25
 
 
-@pytest.mark.parametrize("target", ["cpu", "npu"])
-def test_rare_peaks_keep_their_height(target):
+def image(height):
+    def draw(rng):
+        values = rng.random((1, 256, 256, 1))
+        values[0, 5, 5] = height()
+        return values
+
+    return draw
+
+
+def one_peak():
+    heights = iter([10] + [0] * 63)
+    return image(lambda: next(heights))
+
+
+def heat_map(is_bounded=False):
     g = Graph()
-    x = g.conv(g.input([1, 128, 128, 1]), np.ones((2, 1, 1, 1), F), activation=RELU)
-    model = g.outputs(g.conv(x, np.ones((1, 1, 1, 2), F))).bytes()
+    x = g.conv(g.input([1, 256, 256, 1]), np.ones((1, 1, 1, 1), F), activation=RELU)
+    return g.outputs(g.op("TANH", [x]) if is_bounded else x).bytes()
 
-    def draw(rng, share=0.1):
-        image = rng.random((1, 128, 128, 1))
-        image[0, 5, 5] = rng.uniform(9, 10) * (rng.random() < share)
-        return image
 
-    result = planned(model, draw, target, count=64)
-    for expected, actual in pairs(model, result, lambda rng: draw(rng, 1), count=4):
-        assert np.allclose(actual[:, 0, 5, 5], expected[:, 0, 5, 5], rtol=0.1)
+@pytest.mark.parametrize("target", ["cpu", "npu"])
+def test_a_rare_peak_keeps_its_height(target):
+    result = planned(heat_map(), one_peak(), target, count=64)
+    for _, actual in pairs(heat_map(), result, image(lambda: 10), count=1):
+        assert actual[0, 0, 5, 5] == pytest.approx(10, rel=0.02)
+
+
+def test_an_outlier_that_no_output_shows_is_clipped():
+    x, _ = interface(planned(heat_map(is_bounded=True), one_peak(), "npu", count=64).to_bytes())
+    assert 255 * x.quantization.scale[0] < 9
 
 
 def test_ranges_from_few_samples_keep_room_and_those_from_many_do_not():

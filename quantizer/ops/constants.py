@@ -61,6 +61,16 @@ class Constant:
         return (self.codes or self.origin).quantization
 
     @property
+    def grid_axis(self) -> int | None:
+        """Along which the grid's scales vary, or None if a reshape may have mixed it up."""
+        axis, current = self.grid.axis if self.grid else 0, self.origin.shape
+        for shape, order in self.transposes:
+            if shape != current or axis not in order:
+                return None
+            axis, current = order.index(axis), tuple(shape[i] for i in order)
+        return axis if current == self.shape else None
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -115,6 +115,8 @@ class Chooser:
             kept = replace(kept, mode="weight_only", bits=max(bits, form.bits), block=PER_CHANNEL)
         if self.target.is_static_only and forms.obstacle(op, weights, kept, self.target):
             return decision.becomes(None, guard)
+        if guard is Reason.RESCALED and weights[0].trained_scales(kept) is not None:
+            guard = Reason.UNLIKE_COLUMNS  # On their trained grid the columns lose nothing.
         return self._formed(
             decision, kept, guard if kept != form or guard is Reason.RESCALED else None
         )

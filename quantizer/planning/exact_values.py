@@ -83,8 +83,9 @@ def accumulators(flow: Flow) -> Found:
         cycle = flow.on([state], keeps).ops & flow.back([state], keeps).ops
         if any(op.kind in ADDING for op in cycle):
             yield Region(cycle), Reason.ACCUMULATES
-            # Without a decay it outgrows any range, and so does what is computed from it.
-            if state in variables and not any(op.kind in ("MUL", "DIV") for op in cycle):
+            # It outgrows the range of the samples, also if it decays slowly, and so does what is
+            # computed from it. A loop, in contrast, runs to its end on each sample.
+            if state in variables:
                 yield flow.on([state], lambda op: True, limits), Reason.ACCUMULATES
 
 

@@ -53,10 +53,7 @@ class Weight:
         if grid is None or form.block_size or not form.symmetric or form.is_float16:
             return None
         scales = np.asarray(grid.scale, np.float32)
-        is_by_row = not constant.transposes and constant.shape == constant.origin.shape
-        if scales.size > 1 and not (
-            is_by_row and grid.axis == self.axis and form.block != PER_TENSOR
-        ):
+        if scales.size > 1 and (constant.grid_axis != self.axis or form.block == PER_TENSOR):
             return None
         with np.errstate(all="ignore"):
             fits = (np.abs(self.rows()).max(axis=1) / scales < form.spec.highest + 0.5).all()

@@ -155,7 +155,7 @@ def unlike_columns(flow: Flow, is_static: bool) -> Found:
     """Features of unlike sizes show in the first layer's columns, which make up for them."""
     for op, weight, sizes in first_layers(flow):
         if unevenness(weight, sizes) > 1:
-            stays_float = not is_static and _is_small(weight, flow)
+            stays_float = not (is_static or weight.constant.grid) and _is_small(weight, flow)
             yield Region({op}), Reason.UNLIKE_COLUMNS if stays_float else Reason.RESCALED
 
 
