@@ -30,7 +30,7 @@ setup(
         "tflite_quantizer": ["py.typed"],
         "tflite_quantizer.comparison": ["page.*"],
         "tflite_quantizer.recipes": ["*.json"],
-        "tflite_quantizer.targets": ["*.json"],
+        "tflite_quantizer.targets": ["*.json", "tables/*.json"],
     },
     install_requires=[
         "absl-py>=2.0",

@@ -12,12 +12,10 @@ from tflite_quantizer.data.doubts import doubts, input_ranges
 from tflite_quantizer.data.samples import spread_over
 from tflite_quantizer.execution.check import MIN_SAMPLES, MIN_UNSEEN, Check, Checker
 from tflite_quantizer.execution.runtime import RunError
-from tflite_quantizer.pipeline import start
+from tflite_quantizer.pipeline import planner, start
 from tflite_quantizer.planning.draft import Draft, Request
 from tflite_quantizer.planning.interface import dead_inputs
-from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.planning.plan import Decision, Plan
-from tflite_quantizer.planning.unseen import anticipated
 from tflite_quantizer.recipe.rule import ANY_OP
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.errors import (
@@ -84,9 +82,7 @@ class _Run:
         return sentences
 
     def start(self, request: Request, seen: Seen) -> Draft:
-        model = request.source.model
-        generator = ParamsGenerator(model, request.target, anticipated(model, seen, request.exact))
-        first = start(request, generator, self.calls if self.uses_data else ())
+        first = start(request, planner(request, seen), self.calls if self.uses_data else ())
         spare = min(int(len(self.calls) * MAX_WITHHELD_SHARE), MIN_SAMPLES)
         if spare < MIN_UNSEEN or not _fits_weights(first):
             return first

@@ -1,13 +1,16 @@
 """One build of one model: the passes in their order."""
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tflite_quantizer.algorithms.activations.observer import Observed
+from tflite_quantizer.passes.tidying import tidied
 from tflite_quantizer.planning.draft import Draft, Request
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.planning.reasons import Reason
+from tflite_quantizer.utils.graph.ir import Tensor
 from tflite_quantizer.utils.system import log
 
 if TYPE_CHECKING:
@@ -77,6 +80,19 @@ def build(draft: Draft, passes: Sequence[Pass] = PASSES) -> Draft:
             if draft.fragile is not before.fragile:
                 return build(draft, [other for other in passes if other is not step])
     return draft
+
+
+def planner(request: Request, seen: Mapping[Tensor, Observed]) -> ParamsGenerator:
+    """For the source, or where speed counts for a tidied copy. `seen` is of the source."""
+    model, rules = request.source.model, request.rules
+    if seen:
+        from tflite_quantizer.planning.unseen import anticipated  # Runs without data skip it.
+
+        seen = anticipated(model, seen, request.exact)
+    if request.target.costs and not request.exact and any(rule.is_wildcard for rule in rules):
+        model, successors = tidied(model, {rule.operation for rule in rules})
+        seen = {new: seen[old] for old, new in successors.items() if old in seen} | dict(seen)
+    return ParamsGenerator(model, request.target, seen)
 
 
 def start(request: Request, generator: ParamsGenerator, calls: "Sequence[Call]" = ()) -> Draft:

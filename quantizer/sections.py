@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tflite_quantizer.ops.table import row_of
-from tflite_quantizer.pipeline import build, start
+from tflite_quantizer.pipeline import build, planner, start
 from tflite_quantizer.planning.draft import Draft, Request
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.recipe.loading import DEFAULT_SECTION, Recipes, default_rules
@@ -71,7 +71,7 @@ def run(request: Request, calibration: "Calibration | None") -> Draft:
             f"{what or 'a quality floor'} needs sample inputs: pass --calibration "
             "(calibration= in Python)"
         )
-    draft = build(start(request, ParamsGenerator(request.source.model, request.target)))
+    draft = build(start(request, planner(request, {})))
     return draft.remarked("Not checked: that takes sample inputs, as --calibration.")
 
 

@@ -5,6 +5,7 @@ Where a group of tensors borders on wider ops, a MUL beside the conversion does 
 """
 
 import math
+from tflite_quantizer.planning.reasons import Reason
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -77,7 +78,12 @@ class _Balancer:
     def __init__(self, draft: Draft) -> None:
         self.bounds, self.editor, self.improved = draft.bounds, Editor(draft), 0
         self.guards = draft.generator.guards(is_static=True)
-        self.narrow = {d.op: d for d in draft.plan.decisions if d.is_int8}
+        # An op that is float only for speed passes gains on as it would in int8, and needs no MUL.
+        self.narrow = {
+            d.op: d
+            for d in draft.plan.decisions
+            if d.is_int8 or (d.reason is Reason.SLOW_INT8 and row_of(d.op).gain)
+        }
         uses = Counter(w.constant.storage for d in draft.plan.decisions for w in d.weights)
         self.shared = {storage for storage, count in uses.items() if count > 1}
         self.shared |= channels.untouchable(draft.plan.decisions)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tflite_quantizer.planning.draft import Draft, RejectedError
 from tflite_quantizer.planning.fragile import FragileOps
+from tflite_quantizer.planning.reasons import Reason
 
 
 def widen_elementwise_ops(draft: Draft) -> Draft:
@@ -16,15 +17,19 @@ def widen_elementwise_ops(draft: Draft) -> Draft:
 def widen_products(draft: Draft) -> Draft:
     """How much noise a product adds shows only once its channels are balanced."""
     assert draft.effort is not None
-    if not (found := FragileOps(draft.plan, draft.bounds).among_products(draft.effort)):
-        return draft
-    finder = FragileOps(draft.plain, draft.generator.bounds)
-    return draft.replanned(finder.with_neighbours({**draft.fragile, **found}))
+    fragile = dict(draft.fragile)
+    if found := FragileOps(draft.plan, draft.bounds).among_products(draft.effort):
+        fragile = FragileOps(draft.plain, draft.generator.bounds).with_neighbours(fragile | found)
+    # Now that the float islands are known, their conversions can be weighed.
+    plain, rules = draft.plain, draft.plain.rules
+    free = {d.op for d in plain.decisions if d.rule is not None and rules[d.rule].is_wildcard}
+    fragile = draft.generator.speeds.better_in_float(plain, fragile, free) | fragile
+    return draft.replanned(fragile) if fragile != draft.fragile else draft
 
 
 def reject_repeats(draft: Draft) -> Draft:
     forms = frozenset((d.subgraph, d.op.position, d.form) for d in draft.plan.decisions)
-    if not draft.plan.is_static:
+    if not (draft.plan.is_static or Reason.CONVERSIONS in draft.fragile.values()):
         raise RejectedError("no op would stay static")
     if forms in draft.tried:
         raise RejectedError("an earlier attempt gave every op the same form")

@@ -13,6 +13,7 @@ from tflite_quantizer.planning.guards import WEIGHT_MODES
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.planning.scales import data_ports
+from tflite_quantizer.planning.speed import Speeds
 from tflite_quantizer.planning.weights import Weight, find_weights
 from tflite_quantizer.recipe.matching import Matcher, scope
 from tflite_quantizer.recipe.rule import ANY_OP, FLOAT16, Form, Rule
@@ -30,10 +31,11 @@ class Chooser:
     bounds: Bounds  # Without statistics in a dry run.
     fragile: Mapping[int, Reason]  # By `Op.identity`.
     guarded: Mapping[int, Reason]  # Likewise. These stay float where the target allows that.
+    speeds: Speeds
 
     def is_free(self, rule: Rule) -> bool:
         """Whether the planner may depart from a rule for accuracy, speed or size."""
-        return rule.operation == ANY_OP and not (self.exact or rule.skip_checks)
+        return rule.is_wildcard and not self.exact
 
     def decide(self) -> Iterator[Decision]:
         known = self.bounds.constants
@@ -170,6 +172,9 @@ class Chooser:
         preference = None
         if self.is_free(rule):
             form, preference = forms.preferred_form(op, weights, form, target)
+            is_plain = form.mode == "dynamic" and form.bits == 8 and weights
+            if is_plain and self.speeds.is_narrow(decision):
+                form, preference = replace(form, mode="weight_only"), Reason.NARROW
         form = forms.adapted_form(op, weights, form, target)
         nearest, obstacle = forms.nearest_form(op, weights, form, target)
         facts = forms.facts(form, target) if obstacle else {}

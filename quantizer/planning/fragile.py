@@ -10,6 +10,7 @@ from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.planning.normalization import activations, members, normalized_input
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.planning.reasons import Reason
+from tflite_quantizer.planning.speed import fusion_partner
 from tflite_quantizer.planning.sqnr_estimate import SqnrEstimator
 from tflite_quantizer.utils.graph.index import GraphIndex
 from tflite_quantizer.utils.graph.ir import Op, Tensor
@@ -166,9 +167,8 @@ class FragileOps:
         widths = _widths(activations(op, constants), self.bounds).values() if row.joins else ()
         if widths and max(widths) > MAX_RANGE_RATIO * min(widths):
             yield op, Reason.UNLIKE_PARTS
-        producer = index.producers.get(op.operands[0]) if op.operands else None
-        if "a8" in self.plan.target.support(op.kind).slow and producer and macs(producer):
-            yield op, Reason.SLOW_ACTIVATION
+        if "a8" in self.plan.target.support(op.kind).slow and not fusion_partner(op, index):
+            yield op, Reason.SLOW_INT8
 
     def _is_attention(self, op: Op) -> bool:
         is_long = op.outputs[0].shape[-1:] >= (MIN_LONG_SOFTMAX,)

@@ -11,6 +11,7 @@ from tflite_quantizer.planning.guards import Guards, find_guards
 from tflite_quantizer.planning.interface import integer_interface, widened
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.planning.reasons import Reason
+from tflite_quantizer.planning.speed import Speeds
 from tflite_quantizer.recipe.loading import RecipeLike, load_recipe
 from tflite_quantizer.recipe.matching import Matcher
 from tflite_quantizer.source import ModelLike, open_source
@@ -34,6 +35,7 @@ class ParamsGenerator:
         self.model = model if isinstance(model, Model) else open_source(model).model
         self.target = find_target(target)
         self.bounds = Bounds(self.model, observed or {})
+        self.speeds = Speeds(self.model, self.target)
         self._guards: dict[bool, Guards] = {}
 
     def plan(
@@ -50,7 +52,9 @@ class ParamsGenerator:
         matcher = Matcher(rules)
         is_static = any(rule.is_static for rule in rules)
         guards = Guards() if exact else self.guards(is_static)
-        chooser = Chooser(matcher, self.target, exact, self.bounds, fragile or {}, guards.ops)
+        chooser = Chooser(
+            matcher, self.target, exact, self.bounds, fragile or {}, guards.ops, self.speeds
+        )
         decisions = list(chooser.decide())
         if is_static:
             decisions = boundaries.agree(model, decisions)

@@ -82,5 +82,7 @@ class Reason(Enum):
     BESIDE_WIDER = "it lies beside ops that keep more bits"
     # Speed.
     SLOW_DYNAMIC = "the dynamic kernel is slow"
-    SLOW_ACTIVATION = "its int8 kernel is slow, and would tie all channels to one scale"
+    SLOW_INT8 = "its int8 kernel is slower than the float one"
+    NARROW = "at its size the dynamic kernel is slower than float"
+    CONVERSIONS = "converting to int8 and back would take longer than it saves"
     ONLY_MOVES = "it only moves values between float ops"

@@ -232,6 +232,11 @@ class Rule:
         return bool(self.form and self.form.activations)
 
     @property
+    def is_wildcard(self) -> bool:
+        """Whether it leaves the planner free to choose for accuracy, speed or size."""
+        return self.operation == ANY_OP and not self.skip_checks
+
+    @property
     def needs_data(self) -> bool:
         if self.form is None or self.form.is_float16:
             return False

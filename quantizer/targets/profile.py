@@ -53,6 +53,7 @@ class Target:
     weight_only: Sequence[str]  # The formats that it can dequantize. "16t" is float16.
     fallback: Fallback
     ops: Sequence[Mapping[str, Any]]  # `kinds` and fields of `Support`. Later entries win.
+    costs: str | None = None  # The name of its table of costs. Without one, speed plays no part.
 
     @cache  # noqa: B019 (targets live as long as the process)
     def support(self, kind: str) -> Support:

@@ -28,7 +28,7 @@ def rewrite_weights(op: Op, decision: Decision, encodings: Encodings, emitter: E
         op = with_options(op, {"asymmetric_quantize_inputs": True})  # Half the error after ReLU.
         needed = version(op.kind, form, *(["dynamic c"] if _has_groups(op) else []))
         op = replace(op, version=max(op.version, needed))
-    if form.mode == "dynamic" or decision.weights[0].key(form) in encodings.fitted:
+    if not form.is_float16:
         op = _with_plain_bias(op, decision, emitter)
     return op
 
@@ -56,7 +56,7 @@ def with_weights(op: Op, decision: Decision, encodings: Encodings, emitter: Emit
 
 def _with_plain_bias(op: Op, decision: Decision, emitter: Emitter) -> Op:
     """The decision's bias, which may have been corrected, as a float32 constant. XNNPACK fails to
-    load a dynamic op whose bias comes through a DEQUANTIZE."""
+    load a dynamic op whose bias comes through a DEQUANTIZE, and leaves a weight-only one alone."""
     layout, bias = row_of(op).weights, decision.bias
     if not (bias and layout and layout.bias) or op.operand(layout.bias) is bias.origin:
         return op
