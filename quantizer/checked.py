@@ -12,11 +12,14 @@ from tflite_quantizer.data.doubts import doubts, input_ranges
 from tflite_quantizer.data.samples import spread_over
 from tflite_quantizer.execution.check import MIN_SAMPLES, MIN_UNSEEN, Check, Checker
 from tflite_quantizer.execution.runtime import RunError
+from tflite_quantizer.execution.timing import Timing, timing
 from tflite_quantizer.pipeline import planner, start
 from tflite_quantizer.planning.draft import Draft, Request
 from tflite_quantizer.planning.interface import dead_inputs
 from tflite_quantizer.planning.plan import Decision, Plan
+from tflite_quantizer.planning.speed import slow_ops
 from tflite_quantizer.recipe.rule import ANY_OP
+from tflite_quantizer.targets.costs import read_costs
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.errors import (
     AccuracyError,
@@ -63,7 +66,8 @@ def run_checked(request: Request, calibration: Calibration) -> Draft:
             f"{'; '.join(check.missed)}, so nothing was written: {check.describe()}"
         )
     ranges = input_ranges(request.source.model, run.calls)
-    return replace(draft, plan=draft.plan.reported(inputs=tuple(ranges))).warned(*warnings)
+    plan = draft.plan.reported(inputs=tuple(ranges), timing=run.time(draft))
+    return replace(draft, plan=plan).warned(*warnings)
 
 
 class _Run:
@@ -108,6 +112,15 @@ class _Run:
         check, remark = self.checker.on_target(draft.output, check)
         draft = draft.remarked(remark) if remark else draft
         return replace(draft, plan=draft.plan.reported(check=check))
+
+    def time(self, draft: Draft) -> Timing | None:
+        """Only where this machine is like the target, and the model is known to come to an end."""
+        plan, source = draft.plan, self.request.source.model
+        if not (plan.target.costs and plan.check) or plan.check.findings[0].kind == "run":
+            return None
+        costs, call = read_costs(plan.target.costs), self.checker.calls[-1]
+        with log.step("time"):
+            return timing(source, draft.output, call, costs, bool(slow_ops(plan)))
 
     def _blind(self, first: Draft) -> Draft | None:
         """The same start without the held-out samples, if a rehearsal can do without them."""

@@ -3,7 +3,7 @@
 import io
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -141,7 +141,7 @@ class Result:
         return "\n".join([*lines, self._trials.summary()] if self._trials else lines)
 
     def to_json(self) -> dict[str, Any]:
-        found = {
+        found: dict[str, Any] = {
             "input_bytes": self.input_size,
             "output_bytes": self.size,
             "warnings": self.warnings,
@@ -152,6 +152,7 @@ class Result:
             report = self.plan.report
             inputs = [{"name": i.name, "min": i.low, "max": i.high} for i in report.inputs]
             check = report.check and report.check.to_json()
+            found["time"] = report.timing and asdict(report.timing)
             return found | {"check": check, "inputs": inputs, "ops": self.plan.to_json()}
         sections = {label: part.to_json() for label, part in self.sections.items()}
         ops = [{"section": label} | op for label, own in sections.items() for op in own.pop("ops")]

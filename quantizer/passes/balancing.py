@@ -5,7 +5,6 @@ Where a group of tensors borders on wider ops, a MUL beside the conversion does 
 """
 
 import math
-from tflite_quantizer.planning.reasons import Reason
 from collections import Counter
 from dataclasses import dataclass, field, replace
 

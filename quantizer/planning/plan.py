@@ -15,6 +15,7 @@ from tflite_quantizer.utils.graph.ir import Model, Op
 if TYPE_CHECKING:
     from tflite_quantizer.data.doubts import InputRange
     from tflite_quantizer.execution.check import Check
+    from tflite_quantizer.execution.timing import Timing
 
 Edge = tuple[int, str, int]
 """An input or output of the model: the subgraph, "INPUT" or "OUTPUT", and the position."""
@@ -85,6 +86,7 @@ class Report:
     warnings: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()  # For the summary.
     check: "Check | None" = None
+    timing: "Timing | None" = None
     inputs: "tuple[InputRange, ...]" = ()
 
 

@@ -39,6 +39,20 @@ def fusion_partner(op: Op, index: GraphIndex) -> Op | None:
     )
 
 
+def slow_ops(plan: Plan) -> list[Decision]:
+    """The ops whose form the target's fast backend lacks, though it has their float one."""
+
+    def is_slow(decision: Decision) -> bool:
+        form, slow = decision.form, plan.target.support(decision.op.kind).slow
+        if form is None or form.is_float16:
+            return False
+        is_packed = bool(decision.weights) and form.bits < 8
+        is_unpacked = form.mode == "weight_only" and decision.op.kind != "BATCH_MATMUL"
+        return form.kernel in slow or (is_packed and (is_unpacked or f"w{form.bits}" in slow))
+
+    return list(filter(is_slow, plan.decisions)) if plan.target.costs else []
+
+
 class Speeds:
     def __init__(self, model: Model, target: Target) -> None:
         self.model, self.costs = model, read_costs(target.costs) if target.costs else None

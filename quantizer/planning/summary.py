@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from tflite_quantizer.planning.plan import Decision, Plan
+from tflite_quantizer.planning.speed import slow_ops
 from tflite_quantizer.utils import text
 
 MAX_INPUTS = 12  # A language model has one for each cache. The JSON lists all.
@@ -22,11 +23,18 @@ def summarize(plan: Plan) -> list[str]:
         noted = (d for d in plan.decisions if d.note and (d.form is not None) == is_changed)
         if reasons := by_reason(noted):
             lines += [title, *reasons]
+    if slow := slow_ops(plan):
+        forms = ", ".join(dict.fromkeys(decision.describe() for decision in slow))
+        lines += [
+            "Slower than float on this target:",
+            f"  {_named(slow)}: no fast kernel for {forms}",
+        ]
     if inputs := plan.report.inputs:
         ranges = ", ".join(seen.describe() for seen in inputs[:MAX_INPUTS])
         lines.append(f"Inputs in the samples: {ranges}{', ...' * (len(inputs) > MAX_INPUTS)}")
     checked = [f"Checked: {plan.check.describe()}."] if plan.check else []
-    return [*lines, *plan.report.remarks, *checked]
+    timed = [f"Time: {plan.report.timing.describe()}."] if plan.report.timing else []
+    return [*lines, *plan.report.remarks, *timed, *checked]
 
 
 def by_reason(decisions: Iterable[Decision]) -> list[str]:

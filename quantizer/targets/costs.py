@@ -13,7 +13,7 @@ from tflite_quantizer.utils.graph.ir import Op
 FOLDER = Path(__file__).with_name("tables")
 ANY = "*"  # The row for ops without one of their own.
 # Kernels work on this many output and input channels at a time, and pad narrower layers.
-OUTPUT_TILE, INPUT_TILE = 16, 4
+OUTPUT_TILE, INPUT_TILE = 16, 8
 
 
 def cost_class(op: Op) -> str:
