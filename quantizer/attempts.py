@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tflite_quantizer.execution.check import Check
+from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.pipeline import PASSES, build
 from tflite_quantizer.planning.draft import Draft, RejectedError
 from tflite_quantizer.planning.fragile import EFFORTS
@@ -14,6 +15,7 @@ from tflite_quantizer.utils.system import log
 # A retry is taken only for this many dB, since it leaves the recipe further behind. Less is within
 # the noise of a check on few samples.
 MIN_GAIN_DB = 1.0
+CHEAP_MACS = 10**8  # A smaller model that needs a retry gets them all, since each is quick.
 
 Judge = Callable[[Draft, float], Check]
 """Checks a built draft. It may cut that short if the margin cannot beat the given one."""
@@ -41,13 +43,14 @@ def best_attempt(first: Draft, best: Draft, judge: Judge) -> tuple[Draft, Check]
     """`best` is the first attempt at `first`. More ops get more bits while that helps."""
     check, tried = judge(best, -math.inf), best.tried
     least = check.margin_db + MIN_GAIN_DB
-    for effort in EFFORTS[1:] if can_retry(best) else ():
-        if check.is_good or (effort.is_last_resort and not check.fails):
+    is_cheap = sum(map(macs, first.plan.model.ops())) < CHEAP_MACS
+    for effort in EFFORTS[1:] if can_retry(best) and not check.is_good else ():
+        if (check.is_good and not is_cheap) or (effort.is_last_resort and not check.fails):
             break
         log.info(f"retry, since {check.describe()}: {effort}")
         with suppress(RejectedError):
             other = build(replace(first, effort=effort, tried=tried))
-            to_beat = max(check.margin_db, least)
+            to_beat = max(check.margin_db + MIN_GAIN_DB * check.is_good, least)
             new, tried = judge(other, -math.inf if check.fails else to_beat), other.tried
             if (_passes(new), new.margin_db) > (_passes(check), to_beat):
                 best, check = other, new
