@@ -1,6 +1,7 @@
 """Times single ops on XNNPACK, one thread, and fits the table that the planner reads.
 
-    python benchmarks/op_costs.py > quantizer/targets/tables/xnnpack.json
+    python benchmarks/op_costs.py > costs.json
+    mv costs.json quantizer/targets/tables/xnnpack.json
 
 Shapes are drawn at random from those of phone models. The fit minimizes the relative error.
 """

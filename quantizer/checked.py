@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from tflite_quantizer.algorithms.activations.observer import Observed
-from tflite_quantizer.attempts import MIN_GAIN_DB, best_attempt, build_like, first_attempt
+from tflite_quantizer.attempts import best_attempt, build_like, first_attempt
 from tflite_quantizer.calibration.calibrate import Calibration
 from tflite_quantizer.data.doubts import doubts, input_ranges
 from tflite_quantizer.data.samples import spread_over
@@ -16,31 +16,22 @@ from tflite_quantizer.execution.timing import Timing, timing
 from tflite_quantizer.pipeline import planner, start
 from tflite_quantizer.planning.draft import Draft, Request
 from tflite_quantizer.planning.interface import dead_inputs
-from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.planning.speed import slow_ops
-from tflite_quantizer.recipe.rule import ANY_OP
 from tflite_quantizer.targets.costs import read_costs
-from tflite_quantizer.utils import text
 from tflite_quantizer.utils.errors import (
     AccuracyError,
     DataError,
-    QuantizerError,
     RecipeError,
     TargetError,
 )
 from tflite_quantizer.utils.graph.ir import Tensor
-from tflite_quantizer.utils.modelfile.writer import lay_out
 from tflite_quantizer.utils.system import log
 
 Seen = Mapping[Tensor, Observed]
 
-WIDER_IO = ("int16", "float32")
 # Fitted weights are not fitted again for the check, so they go without some samples for good.
 MAX_WITHHELD_SHARE = 1 / 8
-# A few layers may leave the recipe to save a model, while the file stays near the size asked for.
-MEND_ROUNDS, MAX_GROWTH = 2, 1.5
-BLAMELESS_DB = 20  # A layer this far above the worst adds a hundredth of its error.
-ALL_THE_SAME = "To go on all the same, pass --exact (exact=True in Python)"
+EXACT = "--exact (exact=True in Python)"
 
 
 def run_checked(request: Request, calibration: Calibration) -> Draft:
@@ -53,14 +44,13 @@ def run_checked(request: Request, calibration: Calibration) -> Draft:
             raise
         draft = first_attempt(run.start(request, {})).remarked(f"Not checked: {error}.")
     warnings += run.doubt(dead_inputs(draft.plan, draft.formats, draft.bounds))
-    if (check := draft.plan.check) and check.is_ruined and not request.exact:
-        draft = run.with_wider_io(draft) or run.with_wider_layers(draft) or draft
-    if (check := draft.plan.check) and check.is_ruined:
-        if not request.exact:
-            from tflite_quantizer.refusal import explain_refusal  # It imports all of `compare`.
-
-            raise AccuracyError(explain_refusal(draft, run.checker.calls))
+    if (check := draft.plan.check) and check.is_ruined and request.exact:
         warnings.append(f"the output is ruined: {check.describe()}; see `tflq compare`")
+    elif check and check.is_ruined:
+        from tflite_quantizer.mending import mended  # It imports all of `compare`.
+
+        draft = mended(draft, run.finished, run.checker.calls)
+        check = draft.plan.check
     if check and check.missed:
         raise AccuracyError(
             f"{'; '.join(check.missed)}, so nothing was written: {check.describe()}"
@@ -82,7 +72,7 @@ class _Run:
         """Samples that only check the model cannot harm it, so then a doubt is a warning."""
         sentences = list(found)
         if sentences and self.uses_data and not self.request.exact:
-            raise DataError(f"{sentences[0]}. {ALL_THE_SAME}")
+            raise DataError(f"{sentences[0]}. To go on all the same, pass {EXACT}")
         return sentences
 
     def start(self, request: Request, seen: Seen) -> Draft:
@@ -119,8 +109,9 @@ class _Run:
         if not (plan.target.costs and plan.check) or plan.check.findings[0].kind == "run":
             return None
         costs, call = read_costs(plan.target.costs), self.checker.calls[-1]
-        with log.step("time"):
+        with suppress(RunError), log.step("time"):  # A call may need those before it.
             return timing(source, draft.output, call, costs, bool(slow_ops(plan)))
+        return None
 
     def _blind(self, first: Draft) -> Draft | None:
         """The same start without the held-out samples, if a rehearsal can do without them."""
@@ -146,60 +137,6 @@ class _Run:
         if blind is None:
             return self.checker.check(draft.output, draft.calls)
         return self.checker.check_with(draft.output, rehearse, to_beat)
-
-    def with_wider_io(self, ruined: Draft) -> Draft | None:
-        """Perhaps only the integer inputs or outputs ruin it. Then they get more bits, unless the
-        user chose their type."""
-        bits = min((given.bits for given in ruined.plan.interface.values()), default=32)
-        for io in WIDER_IO[bits // 16 :]:
-            other = None
-            with suppress(QuantizerError), log.step(f"try {io} inputs and outputs"):
-                other = self.finished(replace(self.request, io=io))
-            if other and other.plan.check and not other.plan.check.is_ruined:
-                assert ruined.plan.check is not None
-                why = f"with {bits}-bit ones {ruined.plan.check.findings[0].describe()}"
-                if not self.request.chooses_io:
-                    return other.warned(f"the inputs and outputs are {io}, since {why}")
-                raise AccuracyError(
-                    f"the model needs wider inputs or outputs, so none was written: {why}, which "
-                    f"is badly damaged. --io {io} works (io={io!r} in Python). {ALL_THE_SAME}"
-                )
-        return None
-
-    def with_wider_layers(self, ruined: Draft) -> Draft | None:
-        """Perhaps a few layers ruin it. Then they get the rules that `compare` would suggest."""
-        from tflite_quantizer.refusal import worst_layers  # It imports all of `compare`.
-
-        draft, most = ruined, MAX_GROWTH * lay_out(ruined.output).size
-        for _ in range(0 if ruined.fitted else MEND_ROUNDS):
-            free = {d.scope for d in draft.plan.decisions if _is_wildcard(d, draft.plan)}
-            layers = [x for x in worst_layers(draft, self.checker.calls) if x.scope in free]
-            worst = min((x.own_sqnr_db for x in layers if x.rule), default=0)
-            rules = tuple(x.rule for x in layers if x.rule and x.own_sqnr_db < worst + BLAMELESS_DB)
-            if not (before := draft.plan.check) or not rules:
-                return None
-            try:
-                with log.step(f"give {len(rules)} layers more bits"):
-                    draft = self.finished(replace(draft.request, rules=draft.request.rules + rules))
-            except QuantizerError:
-                return None
-            check = draft.plan.check
-            if not check or lay_out(draft.output).size > most:
-                return None
-            if not check.is_ruined:
-                assert ruined.plan.check is not None
-                count = text.count(len(draft.request.rules) - len(ruined.request.rules), "layer")
-                why = ruined.plan.check.findings[0].describe()
-                return draft.warned(
-                    f"{count} got more bits than the recipe says, since otherwise {why}"
-                )
-            if check.quality_db < before.quality_db + MIN_GAIN_DB:
-                return None
-        return None
-
-
-def _is_wildcard(decision: Decision, plan: Plan) -> bool:
-    return decision.rule is not None and plan.rules[decision.rule].operation == ANY_OP
 
 
 def _fits_weights(draft: Draft) -> bool:

@@ -151,6 +151,6 @@ def dead_inputs(plan: Plan, formats: Formats | None, bounds: Bounds) -> Iterator
             reach = max(2 * INT16_HEADROOM * abs(seen.low), 1e-5)
             if any(f.span[1] - f.span[0] <= reach * (f.bits / 8) for _, f in spans.get(tensor, ())):
                 yield (
-                    f"the input {quoted(name)} is {seen.low + 0:g} throughout and does not vary, so "
-                    "no scale can be set for it; give samples from real runs, as by `Recorder`"
+                    f"the input {quoted(name)} is {seen.low + 0:g} throughout and does not vary, "
+                    "so it gets no scale; give samples from real runs, as `Recorder` takes them"
                 )
