@@ -93,6 +93,11 @@ def mean(side, depth, _):
     )
 
 
+def pad(side, depth, _):
+    operands = values(1, side, side, depth), indices((0, 0), (1, 1), (1, 1), (0, 0))
+    return Op("PAD", operands, (values(1, side + 2, side + 2, depth),))
+
+
 CLASSES = {
     "pointwise": partial(convolution, kernel=1, stride=1),
     "convolution": lambda *sizes: convolution(*sizes, 3, rng.choice([1, 2]).item()),
@@ -106,6 +111,7 @@ CLASSES = {
     "MAX_POOL_2D": max_pool,
     "RESIZE_BILINEAR": resize,
     "MEAN": mean,
+    "PAD": pad,
 }
 HAVE_DYNAMIC = ("pointwise", "convolution", "transposed", "dense")
 

@@ -107,6 +107,17 @@ def test_a_narrow_convolution_is_weight_only_and_a_wide_one_dynamic():
     assert "DEQUANTIZE" not in kinds(Quantizer(model).quantize(exact=True).to_bytes())
 
 
+def test_no_conversion_comes_between_a_pad_and_its_convolution():
+    g = Graph()
+    model = g.outputs(padded(g, g.input([1, 224, 224, 3]), [[1, 1], [1, 1]], 2)).bytes()
+    (decision,) = Quantizer(model).quantize().plan.decisions
+    assert decision.describe().startswith("weight-only")
+    g = Graph()
+    model = g.outputs(padded(g, prelu(g, g.input(IMAGE)), [[1, 1], [1, 1]], 2)).bytes()
+    result = first_plan(model, normal(*IMAGE))
+    assert kinds(result.to_bytes())[:4] == ["PRELU", "QUANTIZE", "PAD", "CONV_2D"]
+
+
 def test_weight_only_layers_of_a_float16_model_stay_on_xnnpack():
     g = Graph()
     halves = (g.weights(32, 3, 3, 32), g.weights(32))

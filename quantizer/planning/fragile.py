@@ -10,7 +10,7 @@ from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.planning.normalization import activations, members, normalized_input
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.planning.reasons import Reason
-from tflite_quantizer.planning.speed import fusion_partner
+from tflite_quantizer.planning.speed import fusion_partner, padded_convolution
 from tflite_quantizer.planning.sqnr_estimate import SqnrEstimator
 from tflite_quantizer.utils.graph.index import GraphIndex
 from tflite_quantizer.utils.graph.ir import Op, Tensor
@@ -141,7 +141,8 @@ class FragileOps:
                 wide.setdefault(op.identity, Reason.BESIDE_WIDER)
 
         for _ in range(2):  # What the backward walk adds can let the forward walk go further.
-            for op in free:
+            # A PAD rounds nothing, and costs no time if it has the form of its convolution.
+            for op in (op for op in free if not padded_convolution(op, index)):
                 join(op, [index.producers.get(t) for t in activations(op, self.bounds.constants)])
             for op in reversed(free):
                 join(op, [user for tensor in op.outputs for user in index.users[tensor]])

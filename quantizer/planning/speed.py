@@ -39,6 +39,12 @@ def fusion_partner(op: Op, index: GraphIndex) -> Op | None:
     )
 
 
+def padded_convolution(op: Op, index: GraphIndex) -> Op | None:
+    """The one reader of a PAD, if that is a convolution."""
+    readers = index.users[op.outputs[0]] if op.kind == "PAD" else []
+    return readers[0] if len(readers) == 1 and row_of(readers[0]).is_convolution else None
+
+
 def slow_ops(plan: Plan) -> list[Decision]:
     """The ops whose form the target's fast backend lacks, though it has their float one."""
 
@@ -76,6 +82,11 @@ class Speeds:
         """Float kernels skip the zeros of a pruned network, if all its convolutions are float."""
         return any(constant.is_sparse for constant in find_constants(self.model).values())
 
+    @cached_property
+    def _pads(self) -> dict[Tensor, Op]:
+        """The backend merges a PAD into a convolution, unless a conversion stands between."""
+        return {op.outputs[0]: op for op in self.model.ops() if op.kind == "PAD"}
+
     def is_narrow(self, decision: Decision) -> bool:
         """Whether rounding its input at run time costs a layer more than integer products save."""
         op, costs = decision.op, self.costs
@@ -84,7 +95,11 @@ class Speeds:
         if row_of(op).is_convolution and self._runs_sparsely:
             return self.matter
         is_small = decision.weights[0].constant.size <= MAX_NARROW_WEIGHTS
-        return is_small and costs.of(op, "dynamic") > costs.of(op, "float") and self.matter
+        if not is_small:
+            return False
+        pad = self._pads.get(op.required(0)) if row_of(op).is_convolution else None
+        extra = costs.of(pad, "float") if pad else 0
+        return costs.of(op, "dynamic") + extra > costs.of(op, "float") and self.matter
 
     def better_in_float(
         self, plan: Plan, wide: Container[int], free: Container[Op]
@@ -120,7 +135,7 @@ class Speeds:
                 or row_of(op).uses_variable
             ):
                 yield "static", op, never
-            elif partner := fusion_partner(op, index):
+            elif partner := fusion_partner(op, index) or padded_convolution(op, index):
                 partner = partner if partner in static else None
                 yield from ((op, partner or "float", never), (partner or "float", op, never))
             else:
