@@ -10,6 +10,7 @@ from tflite_quantizer.passes.tidying import tidied
 from tflite_quantizer.planning.draft import Draft, Request
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.planning.reasons import Reason
+from tflite_quantizer.planning.speed import gains_after_layers
 from tflite_quantizer.utils.graph.ir import Tensor
 from tflite_quantizer.utils.system import log
 
@@ -48,6 +49,11 @@ def _has_unlike_columns(draft: Draft) -> bool:
     return any(decision.reason is Reason.RESCALED for decision in draft.plan.decisions)
 
 
+def _has_gains_to_fold(draft: Draft) -> bool:
+    plan = draft.plan
+    return bool(plan.target.costs) and not draft.request.exact and any(gains_after_layers(plan))
+
+
 PASSES = (
     # Static rules: keep fragile ops wider, and make the rest easier to quantize.
     Pass("passes.widening.widen_elementwise_ops", _protects),
@@ -57,6 +63,7 @@ PASSES = (
     Pass("passes.widening.widen_products", _protects),
     Pass("passes.widening.reject_repeats", _protects),
     # What the target and the algorithms ask for.
+    Pass("passes.folding.fold_gains", _has_gains_to_fold),
     Pass("passes.lowering.lower_ops", lambda draft: draft.bounds.seen and draft.plan.is_static),
     Pass("passes.columns.even_out_columns", _has_unlike_columns),
     Pass("passes.scaling.scale_columns", _asks_for("scaling")),

@@ -182,6 +182,22 @@ def test_ops_that_do_nothing_go_and_the_outputs_stay_exactly(name):
     assert score(model, calibrated(model, draw, "dynamic_wi8_afp32", algorithm="AWQ"), draw) > 30
 
 
+@pytest.mark.parametrize("recipe", ["dynamic_wi8_afp32", "weight_only_wi8_afp32", A8])
+@pytest.mark.parametrize("shape", [(), (16,), (1, 1, 1, 16), (1, 1, 1, 1, 16), (8, 1)])
+@pytest.mark.parametrize("activation", [0, RELU])
+def test_a_gain_folds_into_the_rows_of_a_linear_layer(recipe, shape, activation):
+    g, draw = Graph(), normal(1, 8, 8, 16)
+    x = g.conv(
+        g.input([1, 8, 8, 16]), g.weights(16, 3, 3, 16), g.weights(16), activation=activation
+    )
+    gains = np.asarray(g.rng.uniform(0.5, 2, shape) * g.rng.choice([-1, 1], shape), f32)
+    y = g.op("MUL", [x, gains], np.broadcast_shapes(g.shape(x), shape), fb.MulOptionsT())
+    model = g.outputs(conv(g, g.reshape(y, g.shape(x)), 16)).bytes()
+    result = calibrated(model, draw, recipe)
+    assert ("MUL" in kinds(result.to_bytes())) == (bool(activation) or shape == (8, 1))
+    assert score(model, result, draw) > 28
+
+
 def test_a_bypassed_op_stays_for_its_other_readers_and_for_a_rule_that_names_it():
     g = Graph()
     first = g.reshape(g.input([1, 8, 8, 16]), [64, 16])

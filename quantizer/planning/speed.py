@@ -5,7 +5,8 @@ from collections.abc import Container, Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate
 
-from tflite_quantizer.ops.constants import find_constants
+from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL
+from tflite_quantizer.ops.constants import Constant, find_constants
 from tflite_quantizer.ops.table import NO_ACTIVATION, RELU, RELU6, fused_activation, row_of
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.planning.reasons import Reason
@@ -43,6 +44,23 @@ def padded_convolution(op: Op, index: GraphIndex) -> Op | None:
     """The one reader of a PAD, if that is a convolution."""
     readers = index.users[op.outputs[0]] if op.kind == "PAD" else []
     return readers[0] if len(readers) == 1 and row_of(readers[0]).is_convolution else None
+
+
+def gains_after_layers(plan: Plan) -> Iterator[tuple[Decision, Op, Constant]]:
+    """Each MUL of a layer's output by a moderate constant, one for all channels or one for each."""
+    free = (d for d in plan.decisions if d.rule is not None and plan.rules[d.rule].is_wildcard)
+    layers, known = {d.op.outputs[0]: d for d in free if d.weights}, find_constants(plan.model)
+    for op in (op for op in plan.model.ops() if op.kind == "MUL"):
+        (result,) = op.outputs
+        for tensor, other in (op.operands, op.operands[::-1]):
+            if not (tensor in layers and (factor := known.get(other))):
+                continue
+            is_by_channel = (
+                factor.size == 1 or (factor.size,) == factor.shape[-1:] == tensor.shape[-1:]
+            )
+            is_plain = tensor.size == result.size and result.signature.count(-1) < 2
+            if is_by_channel and is_plain and max(map(abs, factor.extent())) < -MASK_LEVEL:
+                yield layers[tensor], op, factor
 
 
 def slow_ops(plan: Plan) -> list[Decision]:
