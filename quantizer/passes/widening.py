@@ -23,7 +23,11 @@ def widen_products(draft: Draft) -> Draft:
     # Now that the float islands are known, their conversions can be weighed.
     plain, rules = draft.plain, draft.plain.rules
     free = {d.op for d in plain.decisions if d.rule is not None and rules[d.rule].is_wildcard}
-    fragile = draft.generator.speeds.better_in_float(plain, fragile, free) | fragile
+    quickest = draft.generator.speeds.better_in_float(plain, fragile, free) | fragile
+    if quickest != fragile:
+        quick = draft.replanned(quickest)
+        if any(decision.form for decision in quick.plan.decisions):  # Something must be left to do.
+            return quick
     return draft.replanned(fragile) if fragile != draft.fragile else draft
 
 

@@ -15,7 +15,7 @@ from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 
 # The figures here are round ones.
 # If a tensor's peak is this many times that of an average sample, further samples will top it.
-UNSETTLED = 1.3
+UNSETTLED = 1.6
 FEW_SAMPLES, FEWEST_SAMPLES = 64, 4  # Ranges from fewer keep room, and from the fewest always do.
 MANY_SAMPLES, LEAST_GROWTH = 256, 0.05  # The room is for this many, and from the fewest this share.
 RARE_SHARE = 1e-4  # Of an output's values. One in a thousand is usual for a classifier's best.

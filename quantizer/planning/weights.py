@@ -23,6 +23,7 @@ class Weight:
     axis: int
     # The operand was `constant` with its last two axes swapped, which the op can do by itself.
     flipped: bool = False
+    is_dynamic: bool = False  # The op reads codes already. A tool rounded those, and not training.
 
     @property
     def channels(self) -> int:
@@ -50,7 +51,13 @@ class Weight:
     def trained_scales(self, form: Form) -> Floats | None:
         """The scales of the grid that the values lie on already, if `form` can keep that grid."""
         constant, grid = self.constant, self.constant.grid
-        if grid is None or form.block_size or not form.symmetric or form.is_float16:
+        if (
+            grid is None
+            or self.is_dynamic
+            or form.block_size
+            or not form.symmetric
+            or form.is_float16
+        ):
             return None
         scales = np.asarray(grid.scale, np.float32)
         if scales.size > 1 and (constant.grid_axis != self.axis or form.block == PER_TENSOR):
@@ -101,7 +108,8 @@ def find_weights(
             return Reason.COMPUTED if layout.is_table else Reason.NOT_A_MATRIX
         if layout.is_table and (constant.sample(8) <= MASK_LEVEL).mean() > 0.1:
             return Reason.MASK_TABLE
-        weights.append(_unswapped(index, constant, axis % rank, op))
+        weight = _unswapped(index, constant, axis % rank, op)
+        weights.append(replace(weight, is_dynamic=True) if tensor.quantization else weight)
     return tuple(weights) or Reason.COMPUTED
 
 
