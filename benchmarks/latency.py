@@ -11,19 +11,22 @@ import subprocess
 import tempfile
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from tflite_quantizer import Quantizer, QuantizerError, compare
+from tflite_quantizer.source import open_source
+from tflite_quantizer.utils.modelfile.writer import lay_out
 
 RECIPES = {
     "Default": "dynamic_wi8_afp32",
     "Weight-only": "weight_only_wi8_afp32",
     "Static": "static_wi8_ai8",
 }
-SAMPLES, SECONDS, MIN_MILLISECONDS = 32, 0.5, 0.1
+SAMPLES, SECONDS, MIN_MILLISECONDS = 32, 0.2, 0.1
 PEER = """
 import sys, numpy
 from litert_quantizer import quantizer, recipe
@@ -32,7 +35,7 @@ tool = quantizer.Quantizer(model, getattr(recipe, name)())
 arrays = dict(numpy.load(data))
 samples = [dict(zip(arrays, sample)) for sample in zip(*arrays.values())]
 from ai_edge_litert.interpreter import Interpreter
-key = next(iter(Interpreter(model).get_signature_list()), None)
+key = next(iter(Interpreter(model).get_signature_list()))
 statistics = tool.calibrate({key: samples}) if tool.need_calibration else None
 tool.quantize(statistics).export_model(output)
 """
@@ -44,16 +47,14 @@ def loaded(content):
     return interpreter
 
 
-def samples_for(model):
+def samples_for(model, count):
     if (file := model.with_suffix(".calib.npz")).exists():
-        return {name: array[:SAMPLES] for name, array in np.load(file).items() if name != "labels"}
+        return {name: array[:count] for name, array in np.load(file).items() if name != "labels"}
     interpreter, rng = loaded(model.read_bytes()), np.random.default_rng(0)
     inputs = {details["name"]: details for details in interpreter.get_input_details()}
     for key in list(interpreter.get_signature_list())[:1]:
         inputs = interpreter.get_signature_runner(key).get_input_details()
-    return {
-        name: rng.random((SAMPLES, *d["shape"])).astype(d["dtype"]) for name, d in inputs.items()
-    }
+    return {name: rng.random((count, *d["shape"])).astype(d["dtype"]) for name, d in inputs.items()}
 
 
 def milliseconds(contents):
@@ -74,8 +75,16 @@ def milliseconds(contents):
     return [np.quantile(own, 0.1) for own in times]
 
 
-def from_peer(python, model, recipe, samples):
+def with_signature(path):
+    """The peer calibrates only a model that has one."""
+    model = open_source(path).model
+    entries = model.signatures or (replace(model.entry_points()[0], key="serving_default"),)
+    return lay_out(replace(model, signatures=entries)).to_bytes()
+
+
+def from_peer(python, path, recipe, samples):
     with tempfile.TemporaryDirectory() as folder:
+        (model := Path(folder, "model.tflite")).write_bytes(with_signature(path))
         np.savez(data := Path(folder, "data.npz"), **samples)
         output = Path(folder, "output.tflite")
         subprocess.run(
@@ -102,7 +111,7 @@ def outputs(model, samples, arguments):
             content = make()
             found[title] = (
                 content,
-                compare(model, content, samples, samples=8, layer_samples=0).sqnr_db,
+                compare(model, content, samples, samples=4, layer_samples=0).sqnr_db,
             )
         except (QuantizerError, OSError):
             pass
@@ -115,6 +124,7 @@ def main():
     )
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--peer", type=Path, help="a Python that has litert-quantizer==0.11.0")
+    parser.add_argument("--samples", type=int, default=SAMPLES, metavar="N", help="default: 32")
     parser.add_argument("--published", type=Path, metavar="DIR")
     arguments, ratios = parser.parse_args(), {}
     warnings.simplefilter("ignore")
@@ -124,7 +134,7 @@ def main():
                 continue
         except (RuntimeError, ValueError):  # It needs custom ops, or real inputs.
             continue
-        found = outputs(model, samples_for(model), arguments)
+        found = outputs(model, samples_for(model, arguments.samples), arguments)
         if not ratios:
             print(f"| Model | Float, ms | {' | '.join(found)} |\n{'|---' * (len(found) + 2)}|")
             ratios = {title: [] for title in found}
@@ -133,7 +143,7 @@ def main():
         cells = dict.fromkeys(found, "-")
         for (title, (_, sqnr)), own in zip(made.items(), times, strict=True):
             ratios[title].append(own / source)
-            cells[title] = f"{own / source:.2f} ({sqnr:.0f} dB)"
+            cells[title] = f"{own / source:.2f} ({f'{sqnr:.0f} dB' if sqnr < 120 else 'unchanged'})"
         print(f"| {model.stem} | {source:.2f} | {' | '.join(cells.values())} |", flush=True)
     for title, summary in (("Geometric mean", lambda r: np.exp(np.log(r).mean())), ("Worst", max)):
         cells = (f"{summary(own):.2f}" if own else "-" for own in ratios.values())
