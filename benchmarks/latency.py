@@ -108,12 +108,12 @@ def outputs(model, samples, arguments):
     found = dict.fromkeys(makers)
     for title, make in makers.items():
         try:
-            content = make()
+            milliseconds([content := make()])
             found[title] = (
                 content,
                 compare(model, content, samples, samples=4, layer_samples=0).sqnr_db,
             )
-        except (QuantizerError, OSError):
+        except (QuantizerError, OSError, RuntimeError, ValueError):
             pass
     return found
 

@@ -1,7 +1,7 @@
 """Choices for speed, from the target's table of costs. Nothing is timed, so they always repeat."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
 from functools import cached_property
 from itertools import accumulate
 
@@ -80,6 +80,7 @@ def slow_ops(plan: Plan) -> list[Decision]:
 class Speeds:
     def __init__(self, model: Model, target: Target) -> None:
         self.model, self.costs = model, read_costs(target.costs) if target.costs else None
+        self._losses: dict[Hashable, float] = {}  # By shapes, which most layers share with others.
 
     @cached_property
     def matter(self) -> bool:
@@ -112,12 +113,12 @@ class Speeds:
             return False
         if row_of(op).is_convolution and self._runs_sparsely:
             return self.matter
-        is_small = decision.weights[0].constant.size <= MAX_NARROW_WEIGHTS
-        if not is_small:
+        if decision.weights[0].constant.size > MAX_NARROW_WEIGHTS:
             return False
+        if (key := (op.kind, *[t.shape for t in (*op.operands, *op.outputs)])) not in self._losses:
+            self._losses[key] = costs.of(op, "dynamic") - costs.of(op, "float")
         pad = self._pads.get(op.required(0)) if row_of(op).is_convolution else None
-        extra = costs.of(pad, "float") if pad else 0
-        return costs.of(op, "dynamic") + extra > costs.of(op, "float") and self.matter
+        return self._losses[key] + (costs.of(pad, "float") if pad else 0) > 0 and self.matter
 
     def better_in_float(
         self, plan: Plan, wide: Container[int], free: Container[Op]

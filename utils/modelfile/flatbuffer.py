@@ -33,7 +33,6 @@ _BUILDER_TYPES = {
     "i": "Int32", "I": "Uint32", "q": "Int64", "Q": "Uint64", "f": "Float32",
 }  # fmt: skip
 SCALAR_CODES = {name: code for code, name in _BUILDER_TYPES.items()}
-_OFFSET = struct.Struct("<I")
 
 
 class Decoder:
@@ -104,6 +103,7 @@ class Encoder:
         self.builder = flatbuffers.Builder(1 << 16)
         self.builder.Prep(ALIGNMENT, 0)  # Makes the size of the tables a multiple of this.
         self.shared: dict[Hashable, int] = {}
+        self.templates: dict[Hashable, _Template] = {}
         self.trailing: list[Placement] = []  # Positions count from the end of the tables.
         self.outside: list[tuple[int, Data]] = []
         self.end = 0
@@ -133,33 +133,22 @@ def _aligned(position: int) -> int:
 class Kind:
     """The type of a field. All but scalars are stored apart, behind an offset."""
 
+    field_code = "I"  # The `struct` code of what the table itself holds.
+
     def read(self, decoder: Decoder, at: int) -> Any:
         raise NotImplementedError
 
     def write(self, encoder: Encoder, value: Any) -> Any:
-        """Write what is stored apart from the table, and return what `put` needs."""
+        """Write what is stored apart from the table, and return its offset, or else the value."""
         return value
-
-    def put(self, encoder: Encoder, written: Any) -> None:
-        """Write the field itself into the open table."""
-        builder = encoder.builder
-        if (head := builder.head) % 4 or head < 8:  # The builder pads and grows its buffer.
-            builder.PrependUOffsetTRelative(written)
-        else:  # The same bytes in a fifth of the time, which is much of writing a large graph.
-            builder.head = head - 4
-            _OFFSET.pack_into(builder.Bytes, head - 4, len(builder.Bytes) - head + 4 - written)
 
 
 class Scalar(Kind):
     def __init__(self, code: str) -> None:
-        self.unpack = struct.Struct("<" + code).unpack_from
-        self.prepend = getattr(flatbuffers.Builder, "Prepend" + _BUILDER_TYPES[code])
+        self.field_code, self.unpack = code, struct.Struct("<" + code).unpack_from
 
     def read(self, decoder: Decoder, at: int) -> Any:
         return self.unpack(decoder.view, at)[0]
-
-    def put(self, encoder: Encoder, written: Any) -> None:
-        self.prepend(encoder.builder, written)
 
 
 class FilePosition(Scalar):
@@ -167,10 +156,6 @@ class FilePosition(Scalar):
 
     def __init__(self) -> None:
         super().__init__("Q")
-
-    def put(self, encoder: Encoder, written: Data) -> None:
-        super().put(encoder, 0)
-        encoder.outside.append((encoder.builder.Offset(), written))
 
 
 class Text(Kind):
@@ -234,6 +219,43 @@ def _build_vector(encoder: Encoder, content: bytes, length: int, alignment: int)
     offset: int = builder.CreateByteVector(content)
     struct.pack_into("<I", builder.Bytes, builder.Head(), length)  # Elements, not bytes.
     return offset
+
+
+class _Template:
+    """Tables with the same fields share a vtable and a layout, so each takes one call to pack.
+    Building them field by field would be half of the time for a large graph."""
+
+    def __init__(self, encoder: Encoder, fields: list[tuple[int, Kind]]) -> None:
+        sizes = [struct.calcsize("<" + kind.field_code) for _, kind in fields]
+        self.order = sorted(range(len(fields)), key=lambda index: -sizes[index])
+        self.alignment = end = max([4, *sizes])
+        codes, places = "<i" + "x" * (end - 4), [0] * max((s + 1 for s, _ in fields), default=0)
+        self.offsets, self.positions = [], []  # Of those kinds: the field's index and its place.
+        for index in self.order:
+            slot, kind = fields[index]
+            if not isinstance(kind, Scalar):
+                self.offsets.append((index, end))
+            elif isinstance(kind, FilePosition):
+                self.positions.append((index, end))
+            codes, places[slot], end = codes + kind.field_code, end, end + sizes[index]
+        self.layout = struct.Struct(codes)
+        for number in reversed([4 + 2 * len(places), end, *places]):
+            encoder.builder.PrependVOffsetT(number)
+        self.vtable = encoder.builder.Offset()
+
+    def write(self, encoder: Encoder, written: list[Any]) -> int:
+        builder = encoder.builder
+        builder.Prep(self.alignment, self.layout.size)
+        builder.head -= self.layout.size
+        start: int = builder.Offset()
+        for index, place in self.offsets:
+            written[index] = start - place - written[index]
+        for index, place in self.positions:
+            encoder.outside.append((start - place, written[index]))
+            written[index] = 0
+        ordered = map(written.__getitem__, self.order)
+        self.layout.pack_into(builder.Bytes, builder.head, self.vtable - start, *ordered)
+        return start
 
 
 @dataclass(frozen=True, eq=False)
@@ -309,22 +331,14 @@ class Table(Kind):
         return self._build(encoder, value)
 
     def _build(self, encoder: Encoder, values: Values) -> int:
-        kinds, builder = self.fields, encoder.builder
-        parts = [
-            (self.slots[name], kinds[name], kinds[name].write(encoder, value))
-            for name, value in values.items()
-            if value is not None and name != UNKNOWN
-        ]
-        slot_count = len(kinds)
-        for slot, code, value in values.get(UNKNOWN, ()):
-            parts.append((slot, Scalar(code), value))
-            slot_count = slot + 1
-        builder.StartObject(slot_count)
-        for slot, kind, written in parts:
-            kind.put(encoder, written)
-            builder.Slot(slot)
-        offset: int = builder.EndObject()
-        return offset
+        kinds, unknown = self.fields, values.get(UNKNOWN, ())
+        names = [name for name, value in values.items() if value is not None and name != UNKNOWN]
+        written = [kinds[name].write(encoder, values[name]) for name in names]
+        if not (template := encoder.templates.get(key := (self, unknown, *names))):
+            fields = [(self.slots[name], kinds[name]) for name in names]
+            fields += [(slot, Scalar(code)) for slot, code, _ in unknown]
+            template = encoder.templates[key] = _Template(encoder, fields)
+        return template.write(encoder, written + [value for _, _, value in unknown])
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,13 +1,13 @@
 """The TFLite schema: enums and option tables from the `tflite` package, plus what it lacks."""
 
 import re
-import sys
 from collections.abc import Callable
 from functools import cache
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec
 from typing import Any
 
 import numpy as np
-import tflite
 
 from tflite_quantizer.utils.errors import ModelError
 from tflite_quantizer.utils.modelfile import flatbuffer
@@ -16,12 +16,24 @@ from tflite_quantizer.utils.modelfile.flatbuffer import Kind, Numbers, Table, Ta
 IDENTIFIER = b"TFL3"
 
 
+def _generated(name: str) -> dict[str, Any]:
+    """What one module of the `tflite` package defines, if it has that module. Importing the package
+    would load nearly 200 of them, which takes a sixth of a small job."""
+    if not (package := find_spec("tflite")):
+        raise ModuleNotFoundError("No module named 'tflite'", name="tflite")
+    spec = PathFinder.find_spec(f"tflite.{name}", package.submodule_search_locations)
+    if not (spec and spec.loader):
+        return {}
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return vars(module)
+
+
 class Enum:
     """Names for an enum's numbers. One that is too new is named like `BuiltinOperator#240`."""
 
-    def __init__(self, enum: type, **newer: int) -> None:
-        self.prefix = enum.__name__ + "#"
-        self.numbers = {k: v for k, v in vars(enum).items() if not k.startswith("_")} | newer
+    def __init__(self, enum: str, **newer: int) -> None:
+        self.prefix, members = f"{enum}#", vars(_generated(enum)[enum])
+        self.numbers = {k: v for k, v in members.items() if not k.startswith("_")} | newer
         self.names = {number: name for name, number in self.numbers.items()}
 
     def name(self, number: int) -> str:
@@ -34,12 +46,12 @@ class Enum:
         return name in self.numbers or name.startswith(self.prefix)
 
 
-OPERATORS = Enum(tflite.BuiltinOperator, STABLEHLO_CASE=209)
-TYPES = Enum(tflite.TensorType, INT2=19, UINT4=20, FLOAT8_E4M3FN=21, FLOAT8_E5M2=22)
-DETAILS = Enum(tflite.QuantizationDetails, BlockwiseQuantization=2, MultiAxisQuantization=3)
+OPERATORS = Enum("BuiltinOperator", STABLEHLO_CASE=209)
+TYPES = Enum("TensorType", INT2=19, UINT4=20, FLOAT8_E4M3FN=21, FLOAT8_E5M2=22)
+DETAILS = Enum("QuantizationDetails", BlockwiseQuantization=2, MultiAxisQuantization=3)
 OPTION_UNIONS = {
-    "builtin_options": Enum(tflite.BuiltinOptions),
-    "builtin_options_2": Enum(tflite.BuiltinOptions2, StablehloCaseOptions=23),
+    "builtin_options": Enum("BuiltinOptions"),
+    "builtin_options_2": Enum("BuiltinOptions2", StablehloCaseOptions=23),
 }
 
 
@@ -84,7 +96,7 @@ class _Probe:
 @cache
 def options_table(name: str) -> Table:
     """An options table, with its fields learnt from the `tflite` package's builder functions."""
-    functions = getattr(sys.modules.get(f"tflite.{name}"), "__dict__", {})
+    functions = _generated(name)
     fields = {slot: (field, kind) for slot, field, kind in _UNLISTED_OPTIONS.get(name, ())}
     for function_name, function in functions.items():
         if (field := function_name.removeprefix(f"{name}Add")) == function_name:
