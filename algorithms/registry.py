@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ from tflite_quantizer.utils.errors import RecipeError, unknown
 MIN_MAX = "min_max_uniform_quantize"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Algorithm:
     """A way to choose a grid.
 
@@ -43,6 +43,12 @@ class Algorithm:
     # `plan_options` are for `suffices` and for the pass that `prepares`.
     options: Mapping[str, float] = field(default_factory=dict)
     plan_options: Mapping[str, float] = field(default_factory=dict)
+
+    @cached_property
+    def steps(self) -> tuple[str | None, ...]:
+        """What must be done for it first. "A+B" needs what both need."""
+        parts = map(find, self.key.split("+")[1:])
+        return self.prepares, self.uses, *(part.prepares for part in parts)
 
     @property
     def defaults(self) -> dict[str, float]:
@@ -104,6 +110,7 @@ def all_options() -> dict[str, float]:
     return dict(sorted(item for a in _ALGORITHMS.values() for item in a.defaults.items()))
 
 
+@cache
 def _composed(first: Algorithm, second: Algorithm) -> Algorithm:
     if first.prepares is None:
         raise RecipeError(f"{first.key} neither scales nor rotates, so it cannot come before '+'")

@@ -10,6 +10,7 @@ from tflite_quantizer.passes.tidying import tidied
 from tflite_quantizer.planning.draft import Draft, Request
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.planning.reasons import Reason
+from tflite_quantizer.planning.rotation import wants_gains
 from tflite_quantizer.planning.speed import gains_after_layers
 from tflite_quantizer.utils.graph.ir import Tensor
 from tflite_quantizer.utils.system import log
@@ -45,6 +46,10 @@ def _asks_for(step: str, static: bool = False) -> Callable[[Draft], bool]:
     )
 
 
+def _is_free_to_rotate(draft: Draft) -> bool:
+    return _asks_for("rotation")(draft) and not draft.request.exact
+
+
 def _has_unlike_columns(draft: Draft) -> bool:
     return any(decision.reason is Reason.RESCALED for decision in draft.plan.decisions)
 
@@ -66,7 +71,8 @@ PASSES = (
     Pass("passes.folding.fold_gains", _has_gains_to_fold),
     Pass("passes.lowering.lower_ops", lambda draft: draft.bounds.seen and draft.plan.is_static),
     Pass("passes.columns.even_out_columns", _has_unlike_columns),
-    Pass("passes.scaling.scale_columns", _asks_for("scaling")),
+    Pass("passes.common_row.split_common_rows", _is_free_to_rotate),
+    Pass("passes.scaling.scale_columns", lambda draft: any(map(wants_gains, draft.plan.decisions))),
     Pass("passes.rotation.rotate_columns", _asks_for("rotation")),
     Pass("passes.rotation.observe_rotations", _asks_for("rotation", static=True)),
     Pass("passes.fitting.fit_weights", _asks_for("hessian")),

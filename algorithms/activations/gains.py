@@ -21,9 +21,14 @@ class Reader:
     levels: int  # The highest code of the quantized weight.
 
 
+def _median(values: Doubles) -> float:
+    ordered = np.sort(values)  # NumPy's own imports its masked arrays, which takes 15 ms.
+    return float(ordered[len(values) // 2] + ordered[(len(values) - 1) // 2]) / 2
+
+
 def _snapped(gains: Doubles, limit: float) -> Doubles:
     octaves = np.log2(gains)
-    octaves = np.clip(octaves - np.median(octaves), -np.log2(limit), np.log2(limit))
+    octaves = np.clip(octaves - _median(octaves), -np.log2(limit), np.log2(limit))
     snapped: Doubles = np.exp2(np.rint(octaves * STEPS_PER_OCTAVE) / STEPS_PER_OCTAVE)
     return snapped
 
@@ -31,7 +36,7 @@ def _snapped(gains: Doubles, limit: float) -> Doubles:
 def _floored(sizes: Doubles, share: float) -> Doubles:
     """Raise each size to at least `share` of the median: a channel that was idle during
     calibration may still be active on other data."""
-    typical = np.median(sizes[sizes > 0]) if sizes.any() else 1.0
+    typical = _median(sizes[sizes > 0]) if sizes.any() else 1.0
     floored: Doubles = np.maximum(sizes, share * typical)
     return floored
 
@@ -40,8 +45,9 @@ def _column_sizes(readers: Sequence[Reader]) -> Doubles:
     """The root mean square of each column, after each row is normalized to unit power."""
     total: Doubles = np.zeros(readers[0].rows.shape[2])
     for reader in readers:
-        power = np.square(reader.rows, dtype=np.float64).mean(axis=1)
-        total += (power / np.maximum(power.mean(axis=1, keepdims=True), 1e-300)).mean(axis=0)
+        rows = reader.rows.astype(np.float64)
+        shares = rows.shape[2] / len(rows) / np.maximum(np.einsum("rtc,rtc->r", rows, rows), 1e-290)
+        total += np.einsum("rtc,rtc,r->c", rows, rows, shares)
     return _floored(np.sqrt(total), 0.05)
 
 
@@ -49,6 +55,11 @@ def for_weights(mean_square: Doubles, readers: Sequence[Reader], strength: float
     """Gains that shrink large inputs and let small columns grow, for the least weight error."""
     sizes = _floored(np.sqrt(mean_square), 0.05)
     return _snapped(np.sqrt(_column_sizes(readers)) / sizes**strength, limit=8)
+
+
+def unevenness(mean_square: Doubles) -> float:
+    """By what factor the best gains cut the noise of a rotated product with even columns."""
+    return float(mean_square.mean() / max(np.sqrt(mean_square).mean() ** 2, 1e-300))
 
 
 def for_activations(

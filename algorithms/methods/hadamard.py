@@ -12,7 +12,7 @@ from tflite_quantizer.algorithms.grid import Floats
 from tflite_quantizer.algorithms.methods import octav
 from tflite_quantizer.algorithms.registry import Algorithm, register
 
-_FACTOR = 32  # The widest Kronecker factor: wider is fewer passes but more arithmetic. Not tuned.
+_FACTOR = 64  # The widest Kronecker factor: wider is fewer passes but more arithmetic.
 
 
 @cache
@@ -30,12 +30,19 @@ def _signs(size: int) -> Floats:
     return np.asarray((1 - 2.0 * hashed) / size**0.5, np.float32)
 
 
+@cache
+def _signed(size: int) -> Floats:
+    return _signs(size)[:, None] * _sylvester(size)
+
+
 def rotate(values: Floats, size: int) -> Floats:
     """Rotate each run of `size` values along the last axis.
 
     A Hadamard matrix is a Kronecker product of smaller ones, which are applied in turn.
     """
-    inner = min(size, _FACTOR)
+    if size <= _FACTOR:
+        return (values.reshape(-1, size) @ _signed(size)).reshape(values.shape)
+    inner = _FACTOR // 2
     result = (values.reshape(-1, size) * _signs(size)).reshape(-1, inner) @ _sylvester(inner)
     while inner < size:
         factor = min(size // inner, _FACTOR)

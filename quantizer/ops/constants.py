@@ -36,6 +36,10 @@ class Adjusted(Pending):
 
 
 def adjusted(base: "Constant", adjust: Adjust) -> Adjusted:
+    if isinstance(first := base.origin.data, Adjusted) and first.base.shape == base.shape:
+        # One step from the stored values, so that the rows can still be done a tile at a time.
+        return adjusted(first.base, lambda rows, at: adjust(first.adjust(rows, at), at))
+
     def write(sink: Sink) -> None:
         for at, tile in base.tiles():
             sink(result, at * tile[0].nbytes, adjust(tile, at))
@@ -160,6 +164,9 @@ class Constant:
 
     def sample(self, count: int, axis: int = 0) -> Floats:
         """Up to `count` slices from all along an axis, as rows."""
+        if isinstance(data := self.origin.data, Adjusted) and axis == 0:
+            rows, step = data.base.sample(count), -(-self.shape[0] // count)
+            return np.vstack([data.adjust(row[None], at * step) for at, row in enumerate(rows)])
         values = np.moveaxis(self.load(), axis, 0)
         some = values[:: -(-len(values) // count)]
         picked = np.empty(some.shape, np.float32)

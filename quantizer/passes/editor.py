@@ -34,17 +34,21 @@ from tflite_quantizer.utils.graph.ir import Data, Op, Tensor
 
 @dataclass(frozen=True)
 class Change:
-    """A constant is multiplied by `factors`, and then rotated along its last axis."""
+    """A constant loses `offset`, is multiplied by `factors`, and is rotated along its last axis."""
 
+    offset: Floats | None = None
     factors: tuple[Floats, ...] = ()
     rotation: int = 0
 
     @property
     def key(self) -> Hashable:
-        return (tuple((f.shape, f.tobytes()) for f in self.factors), self.rotation)
+        arrays = (self.offset, *self.factors)
+        return (tuple(a is None or (a.shape, a.tobytes()) for a in arrays), self.rotation)
 
     def apply(self, shape: tuple[int, ...], rows: Floats, first: int) -> Floats:
         values = rows.reshape(-1, *shape[1:])
+        if self.offset is not None:
+            values = values - self.offset
         for factor in self.factors:
             by_row = factor.ndim == len(shape) and len(factor) > 1
             values = values * (factor[first : first + len(values)] if by_row else factor)
@@ -71,6 +75,9 @@ class Editor(GraphEditor):
         """Multiply a constant operand by something that broadcasts against it."""
         change = self._changes[op].get(index, Change())
         self._changes[op][index] = replace(change, factors=(*change.factors, factor.astype("f4")))
+
+    def subtract(self, op: Op, index: int, row: Floats) -> None:
+        self._changes[op][index] = replace(self._changes[op].get(index, Change()), offset=row)
 
     def rotate(self, op: Op, index: int, size: int) -> None:
         self._changes[op][index] = replace(self._changes[op].get(index, Change()), rotation=size)

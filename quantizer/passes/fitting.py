@@ -167,5 +167,9 @@ class _Fitter:
 
 
 def _takes_bias(decision: Decision) -> bool:
-    layout = row_of(decision.op).weights
-    return bool(layout and layout.bias and (decision.bias or not decision.op.operand(layout.bias)))
+    """A rotated layer gets no new one: on SmolLM2 they took 0.8% of the file, for nothing."""
+    if not (layout := row_of(decision.op).weights) or not layout.bias:
+        return False
+    return bool(
+        decision.bias or not (decision.op.operand(layout.bias) or "rotation" in decision.steps)
+    )

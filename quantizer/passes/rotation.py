@@ -1,21 +1,28 @@
 """Hadamard rotation: a weight's columns and its inputs are rotated alike, which cancels out.
 
-The inputs are rotated by builtin ops, with one small matrix that all layers share.
+Where only attention and reshapes lie between two layers, the first one's rows do the rotating.
+Other inputs are rotated by builtin ops, with one small matrix that all layers share.
 """
 
+import math
+from collections import Counter
+from collections.abc import Container
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
 from tflite_quantizer.algorithms.grid import PER_TENSOR, Floats
 from tflite_quantizer.algorithms.methods.hadamard import rotate
+from tflite_quantizer.ops.constants import Constant, adjusted
+from tflite_quantizer.passes import channels
 from tflite_quantizer.passes.editor import Editor
-from tflite_quantizer.planning.applicability import rotation_size
+from tflite_quantizer.planning.applicability import MIN_ROTATION, rotation_size
 from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.planning.columns import source_of
 from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.planning.plan import Decision
+from tflite_quantizer.planning.rotation import trace_back
 from tflite_quantizer.recipe.rule import Form
 from tflite_quantizer.utils.errors import DataError
 from tflite_quantizer.utils.graph.ir import Op, Tensor
@@ -27,7 +34,7 @@ DEFAULT_SIZES, MATRIX_SHARE = (16, 128), 1 / 32
 
 
 def rotate_columns(draft: Draft) -> Draft:
-    editor, matrix = Editor(draft), cache(_matrix)
+    editor = Editor(draft)
     rotated: dict[tuple[Tensor, int, Form | None], Tensor] = {}
     wanting = [decision for decision in draft.plan.decisions if "rotation" in decision.steps]
     nbytes = sum(d.weights[0].nbytes(d.form) for d in wanting if d.form)
@@ -36,22 +43,54 @@ def rotate_columns(draft: Draft) -> Draft:
     for decision in wanting:
         storage, size = decision.storage, rotation_size(decision, default)
         sizes[storage] = min(sizes.get(storage, size), size)
+    uses = Counter(w.constant.storage for d in draft.plan.decisions for w in d.weights)
+    fixed = channels.untouchable(draft.plan.decisions) | {s for s in uses if uses[s] > 1}
     for decision in wanting:
         size = sizes[decision.storage]
         op, source, form = decision.op, source_of(decision), _form(decision, editor)
-        editor.rotate(op, decision.weights[0].operand, size)
+        can_fold = not (draft.request.exact or decision.is_static or decision.storage in fixed)
+        folded = _fold(source, size, fixed, editor) if can_fold and source else 0
+        editor.rotate(op, decision.weights[0].operand, folded or size)
+        if folded:
+            continue
         if source is None:  # A table: its rows are turned back after the lookup.
             (result,) = op.outputs
             editor.set_output(op, rows := editor.like(result, "rotated"))
-            for step in _rotation(rows, result, matrix(size, True), editor):
+            for step in _rotation(rows, result, _matrix(size, True), editor):
                 editor.add(step, op, form, after=True)
             continue
         if (key := (source, size, form)) not in rotated:
             rotated[key] = editor.like(source, "rotated")
-            for step in _rotation(source, rotated[key], matrix(size, False), editor):
+            for step in _rotation(source, rotated[key], _matrix(size, False), editor):
                 editor.add(step, op, form)
         editor.set_operand(op, op.inputs.index(source), rotated[key])
     return editor.done()
+
+
+def _fold(source: Tensor, size: int, fixed: Container[int], editor: Editor) -> int:
+    """Lets an earlier layer rotate `source`, if one can. Returns the size, or else 0."""
+    trail = trace_back(source, editor.index, editor.constants)
+    maker = editor.decisions.get(trail.maker) if trail.maker else None
+    if not (maker and channels.has_rows(maker)) or maker.storage in fixed:
+        return 0
+    if (size := math.gcd(size, trail.run)) < MIN_ROTATION or any(map(editor.is_static, trail.ops)):
+        return 0
+    weights, old = maker.weights[0].constant, editor.current(maker.op)
+    turned = adjusted(weights, partial(_turn_rows, weights, size))
+    new = Tensor(editor.new_name(old.required(1), "rotated"), "FLOAT32", weights.shape, turned)
+    editor.set_operand(maker.op, 1, new)
+    if maker.bias:
+        editor.rotate(maker.op, 2, size)
+    for earlier in trail.ops:  # `compare` pairs tensors by name, and these hold other values now.
+        editor.swapped[earlier.outputs[0]] = editor.like(earlier.outputs[0], "rotated")
+    return size
+
+
+def _turn_rows(weights: Constant, size: int, rows: Floats, first: int) -> Floats:
+    """A tile may begin or end within a run of rows, and is then cut from the whole weight."""
+    if first % size or len(rows) % size:
+        return _turn_rows(weights, size, weights.floats(), 0)[first:][: len(rows)]
+    return (_matrix(size, False) @ rows.reshape(-1, size, rows.shape[1])).reshape(rows.shape)
 
 
 def observe_rotations(draft: Draft) -> Draft:
@@ -79,6 +118,7 @@ def _form(decision: Decision, editor: Editor) -> Form | None:
     return Form("static", 8, PER_TENSOR, activations=activations) if activations else None
 
 
+@cache
 def _matrix(size: int, inverse: bool) -> Floats:
     forward = rotate(np.eye(size, dtype=np.float32), size)
     return np.ascontiguousarray(forward if inverse else forward.T)

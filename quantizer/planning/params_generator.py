@@ -11,6 +11,7 @@ from tflite_quantizer.planning.guards import Guards, find_guards
 from tflite_quantizer.planning.interface import integer_interface, widened
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.planning.reasons import Reason
+from tflite_quantizer.planning.rotation import invites_rotation, with_rotations
 from tflite_quantizer.planning.speed import Speeds
 from tflite_quantizer.recipe.loading import RecipeLike, load_recipe
 from tflite_quantizer.recipe.matching import Matcher
@@ -64,6 +65,10 @@ class ParamsGenerator:
             decisions = boundaries.drop_islands(model, decisions, free)
         if not exact:
             decisions = self._store_once(decisions)
+        if inviting := {
+            at for at, rule in enumerate(rules) if not exact and invites_rotation(rule)
+        }:
+            decisions = with_rotations(model, decisions, inviting)
         interface, winners = integer_interface(model, decisions, matcher, self.target, io)
         is_chosen = bool(io or winners)
         interface, remarks = widened(interface, self.bounds, guards, self.target, is_chosen)

@@ -70,6 +70,7 @@ class Reason(Enum):
     RAW_VALUES = "it takes raw values of very different sizes or offsets"
     ERASED = "its channels differ so much in size or offset that 8 bits would erase most"
     # Accuracy.
+    ROTATED = "a rotation spreads the outliers among its inputs"
     DEPTHWISE = "depthwise weights are few and fragile"
     SLOW_DEPTHWISE = "depthwise weights are few and fragile, and the dynamic kernel is slow"
     STATIC_TABLE = "a static lookup would have one scale for the whole table"

@@ -101,7 +101,7 @@ class Form:
 
     @property
     def steps(self) -> tuple[str | None, ...]:
-        return () if self.is_float16 else ((method := self.method).prepares, method.uses)
+        return () if self.is_float16 else registry.find(self.algorithm).steps
 
     @property
     def spec(self) -> Spec:

@@ -94,7 +94,7 @@ class Encoding:
 
     def _job(self) -> Job:
         weight, form = self.weight, self.form
-        algorithm = form.method
+        algorithm = own = form.method
         if self.fitted:
             algorithm = replace(algorithm, choose=self.fitted.choose)
         elif (scales := weight.trained_scales(form)) is not None:
@@ -107,7 +107,7 @@ class Encoding:
             self.inputs,
             self._floor,
             wants_mean_error=any(bias.is_corrected for bias in self._biases),
-            all_at_once=algorithm is not form.method,
+            all_at_once=algorithm is not own,
         )
 
     def _tasks(self, sink: Sink) -> Iterator[Task]:

@@ -77,6 +77,11 @@ class GraphEditor:
     def _swap(self, tensors: Iterable[Any]) -> tuple[Any, ...]:
         return tuple([self.swapped.get(tensor, tensor) for tensor in tensors])
 
+    def _with_swaps(self, op: Op) -> Op:
+        if self.swapped.keys().isdisjoint((*op.inputs, *op.outputs)):
+            return op
+        return replace(op, inputs=self._swap(op.inputs), outputs=self._swap(op.outputs))
+
     def _rebuilt(self, graph: Subgraph, is_removable: Callable[[Op], object]) -> Subgraph:
         inputs, outputs = self.edges.get(graph, (graph.inputs, graph.outputs))
         had_readers = {tensor for op in graph.ops for tensor in op.inputs}
@@ -89,8 +94,7 @@ class GraphEditor:
                 needed.update(op.inputs)
         if self.swapped:
             graph = replace(graph, tensors=self._swap(graph.tensors))
-            swap = self._swap
-            kept = [replace(op, inputs=swap(op.inputs), outputs=swap(op.outputs)) for op in kept]
+            kept = list(map(self._with_swaps, kept))
         return graph.with_ops(kept[::-1], inputs=self._swap(inputs), outputs=self._swap(outputs))
 
 
