@@ -12,6 +12,7 @@ FOLDERS = {
     "tflite_quantizer.recipes": "recipes",
 }
 RUNTIME = ["ai-edge-litert>=2.3"]
+TEXT = ["litert-lm-builder>=0.18", "sentencepiece>=0.2", "tokenizers>=1.0"]
 
 setup(
     name="tflite-quantizer",
@@ -44,9 +45,10 @@ setup(
     ],
     extras_require={
         "runtime": RUNTIME,
+        "text": [*RUNTIME, *TEXT],
         "dev": [
             *RUNTIME,
-            "litert-lm-builder",
+            *TEXT,
             "jsonschema",
             "mypy",
             "pytest",

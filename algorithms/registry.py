@@ -10,7 +10,7 @@ from typing import Any, Literal
 from tflite_quantizer.algorithms.grid import Floats, Spec, UniformQuantParams
 from tflite_quantizer.utils.errors import RecipeError, unknown
 
-MIN_MAX = "min_max_uniform_quantize"
+MIN_MAX, BEST = "min_max_uniform_quantize", "BEST"
 
 
 @dataclass(frozen=True, eq=False)

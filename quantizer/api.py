@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from tflite_quantizer.best import in_mode_of, spelt_out
 from tflite_quantizer.calibration.statistics import Statistics
 from tflite_quantizer.execution.gates import read_gates
 from tflite_quantizer.planning.draft import Request
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.planning.plan import Plan
-from tflite_quantizer.recipe.loading import DEFAULT_RECIPE, RecipeLike, Recipes, load_recipes
+from tflite_quantizer.recipe.loading import RecipeLike, Recipes, load_recipes
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.result import Result
 from tflite_quantizer.sections import quantize_sections, rules_by_section
@@ -18,6 +19,7 @@ from tflite_quantizer.source import Input, ModelLike, ModelSection, Source, open
 from tflite_quantizer.targets.profile import DEFAULT_TARGET, Target, find_target
 from tflite_quantizer.utils.errors import (
     DataError,
+    QuantizerError,
     QuantizerWarning,
     RecipeError,
     expect,
@@ -49,7 +51,7 @@ class Quantizer:
 
     def quantize(
         self,
-        recipe: RecipeLike = DEFAULT_RECIPE,
+        recipe: RecipeLike | None = None,
         *,
         calibration: "DataLike | Statistics | None" = None,
         samples: int | None = None,
@@ -58,13 +60,15 @@ class Quantizer:
         io: str | None = None,
         tie: Iterable[Sequence[str]] = (),
         exact: bool = False,
+        check: bool = True,
         min_sqnr: float | None = None,
         min_agreement: float | None = None,
         max_kl: float | None = None,
         min_accuracy: float | None = None,
     ) -> Result:
         """Apply a recipe: a name, the path of a JSON file, a list of rules, or for a container a
-        mapping from section types to those.
+        mapping from section types to those. The default is `dynamic_wi8_afp32`, or on a target of
+        integers only `static_wi8_ai8`.
 
         `calibration` is sample inputs, of which the first `samples` are used, or their statistics.
         `algorithm` and `ranges` replace the weight algorithm and the range method of every rule.
@@ -72,22 +76,23 @@ class Quantizer:
         "signature/name", that get the same parameters. `exact` turns off the choices made for
         accuracy, speed or size, but never those that a kernel needs to be right.
 
-        With samples the result is checked, and refused if it is badly damaged or misses one of the
-        limits from `min_sqnr` on.
+        The result is checked, and refused if it is badly damaged or misses one of the limits from
+        `min_sqnr` on. Without samples some are made up. `check=False` skips the check.
         """
         gates = read_gates(
             min_sqnr=min_sqnr, min_agreement=min_agreement, max_kl=max_kl, min_accuracy=min_accuracy
         )
-        recipes, ties = _recipes(recipe, algorithm, ranges), _ties(tie)
-        with (
-            self._input.unchanged(),
-            thread_limit(self._threads, uses_blas=calibration is not None),
-        ):
+        if gates and not check:
+            raise QuantizerError("a quality floor needs the check; leave out --no-check (check=)")
+        recipes, ties = self._recipes(recipe, algorithm, ranges), _ties(tie)
+        with self._input.unchanged(), thread_limit(self._threads, uses_blas=True):
             requests = {
-                section: Request(section.source, self._target, rules, io, exact, ties, gates)
+                section: Request(section.source, self._target, rules, io, exact, ties, gates, check)
                 for section, rules in rules_by_section(self._input, recipes).items()
             }
-            models = quantize_sections(requests, self._calibrations(calibration, samples))
+            models = quantize_sections(
+                self._input, requests, self._calibrations(calibration, samples)
+            )
         return _flagged(Result(self._input, models, recipes, self._threads))
 
     def auto(
@@ -121,7 +126,7 @@ class Quantizer:
 
     def plan(
         self,
-        recipe: RecipeLike = DEFAULT_RECIPE,
+        recipe: RecipeLike | None = None,
         *,
         algorithm: str | None = None,
         exact: bool = False,
@@ -134,16 +139,19 @@ class Quantizer:
 
     def plans(
         self,
-        recipe: RecipeLike = DEFAULT_RECIPE,
+        recipe: RecipeLike | None = None,
         *,
         algorithm: str | None = None,
         exact: bool = False,
     ) -> dict[str, Plan]:
         """The plan for each model that has a recipe, by its label. A bare model's is empty."""
-        chosen = rules_by_section(self._input, _recipes(recipe, algorithm, None))
+        chosen = rules_by_section(self._input, self._recipes(recipe, algorithm, None))
         with self._input.unchanged():
             return {
-                s.label: ParamsGenerator(s.source.model, self._target).plan(rules, exact=exact)
+                s.label: ParamsGenerator(s.source.model, self._target).plan(
+                    spelt_out(Request(s.source, self._target, rules, exact=exact)).rules,
+                    exact=exact,
+                )
                 for s, rules in chosen.items()
             }
 
@@ -168,6 +176,18 @@ class Quantizer:
             statistics = Routes(self._input).statistics(data, samples)
         return resume.merge(statistics) if resume else statistics
 
+    def _recipes(
+        self, recipe: RecipeLike | None, algorithm: str | None, ranges: str | None
+    ) -> Recipes:
+        def adjusted(rule: Rule) -> Rule:
+            rule = in_mode_of(self._target, rule)
+            rule = rule.with_algorithm(algorithm) if algorithm else rule
+            rule.check_options()
+            return rule.with_ranges(ranges) if ranges else rule
+
+        recipes = load_recipes(self._target.default_recipe if recipe is None else recipe)
+        return {key: tuple(map(adjusted, rules)) for key, rules in recipes.items()}
+
     def _calibrations(
         self, given: "DataLike | Statistics | None", samples: int | None
     ) -> "dict[ModelSection, Calibration]":
@@ -182,15 +202,6 @@ def _flagged(result: Result) -> Result:
     for warning in result.warnings:
         warnings.warn(warning, QuantizerWarning, stacklevel=3)
     return result
-
-
-def _recipes(recipe: RecipeLike, algorithm: str | None, ranges: str | None) -> Recipes:
-    def adjusted(rule: Rule) -> Rule:
-        rule = rule.with_algorithm(algorithm) if algorithm else rule
-        rule.check_options()
-        return rule.with_ranges(ranges) if ranges else rule
-
-    return {key: tuple(map(adjusted, rules)) for key, rules in load_recipes(recipe).items()}
 
 
 def _ties(tie: Iterable[Sequence[str]]) -> tuple[tuple[str, ...], ...]:

@@ -23,6 +23,7 @@ from tflite_quantizer.utils.errors import (
     DataError,
     RecipeError,
     TargetError,
+    UnfitError,
 )
 from tflite_quantizer.utils.graph.ir import Tensor
 from tflite_quantizer.utils.system import log
@@ -36,10 +37,13 @@ EXACT = "--exact (exact=True in Python)"
 
 def run_checked(request: Request, calibration: Calibration) -> Draft:
     run = _Run(request, calibration)
-    warnings = run.doubt(doubts(request.source.model, run.calls))
+    real = () if calibration.made_up else run.calls
+    warnings = run.doubt(doubts(request.source.model, real))
     try:
         draft = run.finished(request)
     except RunError as error:  # Of the float model. A quantized one that fails is judged ruined.
+        if calibration.made_up and run.uses_data:
+            raise UnfitError(error) from None
         if run.uses_data or request.gates:
             raise
         draft = first_attempt(run.start(request, {})).remarked(f"Not checked: {error}.")
@@ -55,7 +59,7 @@ def run_checked(request: Request, calibration: Calibration) -> Draft:
         raise AccuracyError(
             f"{'; '.join(check.missed)}, so nothing was written: {check.describe()}"
         )
-    ranges = input_ranges(request.source.model, run.calls)
+    ranges = input_ranges(request.source.model, real)
     plan = draft.plan.reported(inputs=tuple(ranges), timing=run.time(draft))
     return replace(draft, plan=plan).warned(*warnings)
 
@@ -63,8 +67,9 @@ def run_checked(request: Request, calibration: Calibration) -> Draft:
 class _Run:
     def __init__(self, request: Request, calibration: Calibration) -> None:
         self.request, self.calibration, self.calls = request, calibration, calibration.calls
-        self.checker = Checker(request.source.model, request.target, self.calls, request.gates)
-        self.uses_data = any(rule.uses_data for rule in request.rules)
+        made_up, model = calibration.made_up, request.source.model
+        self.checker = Checker(model, request.target, self.calls, request.gates, made_up)
+        self.uses_data = any(r.needs_data if made_up else r.uses_data for r in request.rules)
         self.seen: Seen = {}
         self.seen_in_rehearsal: Seen = {}
 
@@ -78,7 +83,7 @@ class _Run:
     def start(self, request: Request, seen: Seen) -> Draft:
         first = start(request, planner(request, seen), self.calls if self.uses_data else ())
         spare = min(int(len(self.calls) * MAX_WITHHELD_SHARE), MIN_SAMPLES)
-        if spare < MIN_UNSEEN or not _fits_weights(first):
+        if spare < MIN_UNSEEN or not (request.check and _fits_weights(first)):
             return first
         count = max(MIN_UNSEEN, min(len(self.calls) // 16, spare))
         withheld = set(map(id, spread_over([c for c in self.calls if c.is_held_out], count)))
@@ -91,8 +96,9 @@ class _Run:
             self.seen = statistics.bind(request.source)
             self.seen_in_rehearsal = statistics.without_held_out.bind(request.source)
         first = self.start(request, self.seen)
-        if not self.calls:
+        if not (self.calls and request.check):
             why = "that takes samples, and saved statistics hold none"
+            why = why if request.check else "--no-check was given"
             if request.gates:
                 raise DataError(f"a quality floor cannot be checked: {why}")
             return first_attempt(first).remarked(f"Not checked: {why}.")

@@ -1,5 +1,6 @@
 """The last tries at a ruined model. They leave the recipe, so each comes with a warning."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -26,7 +27,11 @@ BLAMELESS_DB = 20  # A layer this far above the worst adds a hundredth of its er
 
 def mended(ruined: Draft, finish: Finish, calls: Sequence[Call]) -> Draft:
     """A draft that is not ruined, or else the refusal."""
-    if draft := _with_wider_io(ruined, finish) or _with_wider_layers(ruined, finish, calls):
+    if _check(ruined).made_up:
+        is_narrow = any(d.form and d.form.bits < 8 for d in ruined.plan.decisions)
+        if draft := not is_narrow and _with_wider_layers(ruined, finish, calls, math.inf):
+            return draft
+    elif draft := _with_wider_io(ruined, finish) or _with_wider_layers(ruined, finish, calls):
         return draft
     raise AccuracyError(explain_refusal(ruined, calls))
 
@@ -60,9 +65,11 @@ def _with_wider_io(ruined: Draft, finish: Finish) -> Draft | None:
     return None
 
 
-def _with_wider_layers(ruined: Draft, finish: Finish, calls: Sequence[Call]) -> Draft | None:
+def _with_wider_layers(
+    ruined: Draft, finish: Finish, calls: Sequence[Call], growth: float = MAX_GROWTH
+) -> Draft | None:
     """Perhaps a few layers ruin it. Then they get the rules that `compare` would suggest."""
-    draft, most = ruined, MAX_GROWTH * lay_out(ruined.output).size
+    draft, most = ruined, growth * lay_out(ruined.output).size
     for _ in range(0 if ruined.fitted else ROUNDS):  # Fitting is slow to repeat.
         rules = _remedies(draft, calls)
         request = replace(draft.request, rules=draft.request.rules + rules)
@@ -72,6 +79,8 @@ def _with_wider_layers(ruined: Draft, finish: Finish, calls: Sequence[Call]) -> 
         if not _check(other).is_ruined:
             count = text.count(len(request.rules) - len(ruined.request.rules), "layer")
             why = _check(ruined).findings[0].describe()
+            # The added rules may leave the user's idle, which is no fault of the recipe.
+            other = replace(other, plan=other.plan.reported(warnings=ruined.plan.warnings))
             return other.warned(
                 f"{count} got more bits than the recipe says, since otherwise {why}"
             )

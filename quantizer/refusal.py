@@ -12,6 +12,8 @@ from tflite_quantizer.utils import text
 from tflite_quantizer.utils.modelfile.writer import lay_out
 
 LAYERS, SAMPLES = 3, 4  # Enough to name the culprits, and quick.
+ON_REAL_SAMPLES = "To judge it on real inputs, pass --calibration (calibration= in Python)."
+ALL_THE_SAME = "To write this model all the same, pass --exact (exact=True in Python)."
 
 
 def worst_layers(draft: Draft, calls: Sequence[Call]) -> list[Layer]:
@@ -25,8 +27,10 @@ def worst_layers(draft: Draft, calls: Sequence[Call]) -> list[Layer]:
 def explain_refusal(draft: Draft, calls: Sequence[Call]) -> str:
     request, plan, check = draft.request, draft.plan, draft.plan.check
     assert check is not None
-    layers = worst_layers(draft, calls)
     lines = [f"the quantized model is ruined, so none was written: {check.describe()}."]
+    if check.made_up:
+        return "\n".join([*lines, _next_recipe(draft), ON_REAL_SAMPLES, ALL_THE_SAME])
+    layers = worst_layers(draft, calls)
     lines += ["These layers add the most error:"] * bool(layers)
     for layer in layers:
         cause = f": {layer.explanation}" if layer.explanation else ""
@@ -37,9 +41,16 @@ def explain_refusal(draft: Draft, calls: Sequence[Call]) -> str:
     options = f"--target {request.target.name} --calibration FILE --min-sqnr 20"
     is_coarse = any(d.form and d.weights and d.form.bits < 8 for d in plan.decisions)
     if is_coarse and not draft.fitted:
-        lines.append("Weights this narrow need --algorithm GPTQ.")
+        lines.append("Weights this narrow need --algorithm GPTQ, or --recipe int4.")
     lines += [
         f"To find a recipe that works: tflq auto {model} {options}",
-        "To write this model all the same, pass --exact (exact=True in Python).",
+        ALL_THE_SAME,
     ]
     return "\n".join(lines)
+
+
+def _next_recipe(draft: Draft) -> str:
+    bits = min(d.form.bits for d in draft.plan.decisions if d.form)
+    if bits < 4 or (bits == 4 and not draft.fitted):
+        return "Use --recipe int4, which fits the weights, also without samples."
+    return f"Use --recipe {'int8' if bits == 4 else 'weight_only_wfp16_afp32'}."

@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -81,8 +82,17 @@ class Result:
     @property
     def recipe(self) -> Any:
         """The rules as plain JSON, from which `quantize` makes the same model again."""
-        bare = {DEFAULT_SECTION: self.plan.rules}
-        return recipes_to_json(self._recipes if self._input.container else bare)
+        if not self._input.container:
+            return recipes_to_json({DEFAULT_SECTION: self.plan.rules})
+        # The rules that a model really got hold for it alone, so its type must be its own.
+        types = Counter(section.type for section in self._input.sections)
+        is_own = {s: types[s.type] == 1 and s.type != DEFAULT_SECTION for s in self._models}
+        spelt = {
+            s.type: plan.rules
+            for s, (plan, _) in self._models.items()
+            if is_own[s] and plan.rules != s.rules(self._recipes)
+        }
+        return recipes_to_json({**self._recipes, **spelt})
 
     @property
     def warnings(self) -> list[str]:

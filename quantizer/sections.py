@@ -4,20 +4,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from tflite_quantizer.best import spelt_out
 from tflite_quantizer.ops.table import row_of
-from tflite_quantizer.pipeline import build, planner, start
 from tflite_quantizer.planning.draft import Draft, Request
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.recipe.loading import DEFAULT_SECTION, Recipes, default_rules
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.result import Quantized
 from tflite_quantizer.source import Input, ModelSection
+from tflite_quantizer.unsampled import run_unsampled
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.errors import (
     DataError,
     NothingToDoError,
     QuantizerError,
     RecipeError,
+    UnfitError,
     unknown,
 )
 from tflite_quantizer.utils.modelfile.writer import lay_out
@@ -39,7 +41,9 @@ def rules_by_section(given: Input, recipes: Recipes) -> dict[ModelSection, tuple
 
 
 def quantize_sections(
-    requests: Mapping[ModelSection, Request], calibrations: "Mapping[ModelSection, Calibration]"
+    given: Input,
+    requests: Mapping[ModelSection, Request],
+    calibrations: "Mapping[ModelSection, Calibration]",
 ) -> dict[ModelSection, Quantized]:
     """A section in which there is nothing to do is left out, unless that holds for all."""
     models, idle = {}, []
@@ -47,7 +51,7 @@ def quantize_sections(
         try:
             is_spared = calibrations and section not in calibrations  # Gates hold for the others.
             request = replace(request, gates={}) if is_spared else request
-            draft = _run(section, request, calibrations.get(section))
+            draft = _run(given, section, request, calibrations.get(section))
             models[section] = draft.plan, lay_out(draft.output)
         except NothingToDoError as error:
             idle.append(f"{section.prefix}{error}")
@@ -58,40 +62,44 @@ def quantize_sections(
     return models
 
 
-def run(request: Request, calibration: "Calibration | None") -> Draft:
+def run(request: Request, calibration: "Calibration | None", given: Input | None = None) -> Draft:
     """The finished draft, unless the model would be ruined."""
+    spelt = spelt_out(request)
     if calibration:
-        from tflite_quantizer.checked import run_checked  # Runs without samples skip it.
+        from tflite_quantizer.checked import run_checked  # Runs without samples may skip it.
 
-        return run_checked(request, calibration)
-    needy = next((rule.form for rule in request.rules if rule.needs_data), None)
-    if needy or request.gates:
-        what = "a static recipe" if needy and needy.activations else needy and needy.algorithm
-        raise DataError(
-            f"{what or 'a quality floor'} needs sample inputs: pass --calibration "
-            "(calibration= in Python)"
-        )
-    draft = build(start(request, planner(request, {})))
-    return draft.remarked("Not checked: that takes sample inputs, as --calibration.")
+        return run_checked(spelt, calibration)
+    try:
+        return run_unsampled(spelt, given)
+    except UnfitError as error:
+        plain = spelt_out(request, can_fit=False)
+        if any(r.needs_data or r.may_be_narrow for r in plain.rules):
+            raise DataError(str(error)) from None
+        return run_unsampled(plain, given).warned(f"the weights are not fitted: {error}")
 
 
-def _run(section: ModelSection, request: Request, calibration: "Calibration | None") -> Draft:
+def _run(
+    given: Input, section: ModelSection, request: Request, calibration: "Calibration | None"
+) -> Draft:
     """Samples for a container often miss its embedder. A lookup multiplies nothing, so they would
     teach nothing about its table, and it can do without."""
-    rules = request.rules
-    if calibration or not section.label or not any(rule.needs_data for rule in rules):
-        return run(request, calibration)
+    if calibration or not section.label or not any(rule.needs_data for rule in request.rules):
+        return run(request, calibration, given)
+    rules = spelt_out(request).rules
     plan = ParamsGenerator(request.source.model, request.target).plan(rules, exact=request.exact)
     work = [d for d in plan.decisions if d.form and d.rule is not None and rules[d.rule].needs_data]
+    is_static = any(rule.is_static for rule in rules)
     if work and {row_of(d.op).use for d in work if d.weights} != {"lookup"}:
+        if not is_static:
+            return run(request, None, given)
         keys = [entry.key or "serving_default" for entry in request.source.model.entry_points()]
         raise DataError(
             f"its recipe needs sample inputs, and there are none for {_listed(keys)}; pass them "
             "with --calibration (calibration= in Python), or map its type to another recipe"
         )
-    draft = run(replace(request, rules=tuple(map(_data_free, rules)), io=None, tie=()), None)
+    draft = run(replace(request, rules=tuple(map(_data_free, rules)), io=None, tie=()), None, given)
     warning = "it got no samples and holds only lookup tables, which were quantized without data"
-    return draft.warned(warning) if work else draft
+    return draft.warned(warning) if work and is_static else draft
 
 
 def _data_free(rule: Rule) -> Rule:

@@ -73,10 +73,14 @@ def test_every_run_with_samples_is_checked(recipe):
     assert re.search(r"^Checked: 'y' has .* The outputs are .*close", result.summary(), re.M)
 
 
-def test_a_run_without_samples_says_so(tmp_path):
+def test_a_run_that_is_not_checked_says_so(tmp_path):
     quantizer = Quantizer(plain())
     quantizer.calibrate(X).save(path := tmp_path / "statistics.npz")
-    for result in (quantizer.quantize(), quantizer.quantize(A8, calibration=path)):
+    for result in (
+        quantizer.quantize(check=False),
+        quantizer.quantize(A8, calibration=X, check=False),
+        quantizer.quantize(A8, calibration=path),
+    ):
         assert "\nNot checked: " in result.summary() and result.to_json()["check"] is None
     for calibration in (None, path):
         with pytest.raises(DataError, match="quality floor"):
@@ -238,7 +242,7 @@ def test_the_command_writes_a_ruined_model_on_request(tflq):
 def test_auto_returns_no_ruined_model():
     quantizer = Quantizer(model := cancelling())
     with pytest.raises(AccuracyError, match="every model that meets the goal is ruined"):
-        quantizer.auto(X, max_size=quantizer.quantize().size)
+        quantizer.auto(X, max_size=quantizer.quantize(check=False).size)
     assert fresh_db(model, quantizer.auto(X, min_sqnr=-20)) > 10
 
 

@@ -13,7 +13,6 @@ from runtimes import MODELS, run, undelegated, unpack
 
 from tflite_quantizer import ModelError, Quantizer, Rule, compare, load_recipe
 from tflite_quantizer.cli import main
-from tflite_quantizer.comparison.diagnosis import Scopes
 from tflite_quantizer.comparison.layer_error import Tally
 from tflite_quantizer.comparison.random_inputs import random_calls
 from tflite_quantizer.data.samples import read_samples
@@ -23,6 +22,7 @@ from tflite_quantizer.execution.metrics import OutputMeter
 from tflite_quantizer.execution.roles import Role
 from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.recipe.matching import scope
+from tflite_quantizer.recipe.scopes import Scopes
 from tflite_quantizer.source import open_source
 from tflite_quantizer.utils.decibels import MAX_DB
 
@@ -127,7 +127,7 @@ def test_one_reference_scores_many_models():
 @pytest.mark.parametrize("name", "abcd")
 def test_the_damaged_layer_ranks_first_and_later_ones_only_inherit(name, stage_bytes, monkeypatch):
     monkeypatch.setattr(sweep, "STAGE_BYTES", stage_bytes)
-    result = Quantizer(chain()).quantize([*DYNAMIC, Rule.dynamic(2, regex=name)])
+    result = Quantizer(chain()).quantize([*DYNAMIC, Rule.dynamic(2, regex=name)], check=False)
     first, *others = result.compare(DATA).layers
     assert (first.scope, first.position, first.cause) == (
         f"{name};",
@@ -242,7 +242,9 @@ def test_names_may_be_missing_repeated_or_changed(rename):
         model.signatureDefs = []
         return serialize(model)
 
-    quantized = Quantizer(chain()).quantize([*DYNAMIC, Rule.dynamic(2, regex="c")]).to_bytes()
+    quantized = (
+        Quantizer(chain()).quantize([*DYNAMIC, Rule.dynamic(2, regex="c")], check=False).to_bytes()
+    )
     for source in (chain(), renamed(chain())):
         layers = compare(source, renamed(quantized), DATA).layers
         assert (len(layers), layers[0].position) == (4, 2)

@@ -168,8 +168,7 @@ def test_data_goes_to_the_sections_that_it_names():
 def test_fitting_pools_signatures_and_leaves_tables_to_the_rest():
     whole = container({DECODER: decoder(), EMBEDDER: embedder()})
     options = {"algorithm": "GPTQ", "calibration": drive(Recorder(whole), steps=40)}
-    with pytest.warns(QuantizerWarning, match="only lookup tables"):
-        output = sections(bare(whole, "dynamic_wi4b32_afp32", **options))
+    output = sections(bare(whole, "dynamic_wi4b32_afp32", **options))
     assert output[MODEL, DECODER] == bare(decoder(), "dynamic_wi4b32_afp32", **options)
     assert type_of(find(output[MODEL, EMBEDDER], "EMBEDDING_LOOKUP").operands[1]) == "INT4"
 

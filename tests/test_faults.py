@@ -47,7 +47,7 @@ def degenerate():
 def test_scales_are_normal_and_zeros_stay_zero(bits, granularity, algorithm):
     model, inputs = dense(degenerate()), np.ones((4, 64), np.float32)
     rule = Rule.dynamic(bits, granularity, algorithm=algorithm)
-    quantized = Quantizer(model).quantize(rule).to_bytes()
+    quantized = Quantizer(model).quantize(rule, check=False).to_bytes()
     grid, unpacked = find(quantized, FC).operands[1].quantization, unpack(quantized)
     scales = grid.scale
     if rule.form.block_size:

@@ -14,8 +14,8 @@ ROOT = Path(__file__).parents[1]
 # Each may import only from itself and from those before it.
 LAYERS = """
     version utils algorithms recipes ops recipe targets source data execution calibration planning
-    transformer passes comparison refusal pipeline attempts mending checked result sections auto
-    packs api cli __main__
+    made_up transformer passes comparison refusal pipeline attempts mending checked unsampled best
+    result sections auto packs api cli __main__
 """.split()  # noqa: SIM905
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts)

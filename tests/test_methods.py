@@ -12,7 +12,7 @@ from runtimes import LITERT, MICRO, MODELS, find, kinds, ops, run, weight_types
 from threadpoolctl import threadpool_info
 from weight_models import WEIGHT_MODELS
 
-from tflite_quantizer import DataError, ModelError, Quantizer, Rule
+from tflite_quantizer import DataError, ModelError, Quantizer, QuantizerWarning, Rule
 
 RECOVERY, BOTH = "dequantized_weight_recovery", "HADAMARD_ROTATION+GPTQ"
 METHODS = ("MSE", "GPTQ", "AWQ", "HADAMARD_ROTATION", BOTH, "ADAQUANT")
@@ -84,9 +84,11 @@ def test_aliases_give_the_same_bytes(alias, key):
 
 
 @pytest.mark.parametrize("algorithm", ["GPTQ", "AWQ", "OSCAR", BOTH, "AWQ+OCTAV"])
-def test_a_method_that_needs_data_says_so(algorithm):
-    with pytest.raises(DataError, match="needs sample inputs"):
-        quantized(WEIGHT_MODELS["FULLY_CONNECTED"]["plain"](), Rule.dynamic(4), algorithm)
+def test_a_method_that_needs_data_makes_some_up(algorithm):
+    model = WEIGHT_MODELS["FULLY_CONNECTED"]["plain"]()
+    with pytest.warns(QuantizerWarning, match="fitted on noise"):
+        result = quantized(model, Rule.dynamic(4), algorithm)
+    assert quality(model, result.to_bytes(), inputs_for(model)) > 15
 
 
 @pytest.mark.parametrize("algorithm", METHODS)
@@ -190,7 +192,7 @@ def test_no_rewrite_moves_weights_off_their_grid():
 def test_adaquant_takes_the_narrowest_width_that_will_do(options, size, expected):
     model, rule = dense_model(Graph().weights(32, 64) * size), Rule.dynamic()
     rule = replace(rule, form=replace(rule.form, options=tuple(options.items())))
-    result = quantized(model, rule, "ADAQUANT")
+    result = quantized(model, rule, "ADAQUANT", check=False)
     assert expected in result.summary()
     assert quality(model, result.to_bytes(), inputs_for(model)) > min(
         options.get("noise_floor", 25), 60

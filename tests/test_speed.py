@@ -232,7 +232,8 @@ def test_the_summary_names_slow_forms_and_gives_the_time(recipe, is_slow):
     assert (
         f"Time: {time['milliseconds'] / time['float_milliseconds']:.2f} times" in result.summary()
     )
-    assert not time["is_estimate"] and Quantizer(model).quantize().to_json()["time"] is None
+    assert not time["is_estimate"]
+    assert Quantizer(model).quantize(check=False).to_json()["time"] is None
 
 
 def test_a_model_too_large_to_load_whole_gets_an_estimate(monkeypatch):

@@ -31,6 +31,16 @@ class TargetError(QuantizerError):
     """The model cannot be made to run right on the target."""
 
 
+class UnfitError(DataError):
+    """Weights are to be fitted without samples, and none can be made up."""
+
+    def __init__(self, cause: object) -> None:
+        super().__init__(
+            f"fitting weights needs sample inputs, and none can be made up ({cause}): "
+            "pass --calibration (calibration= in Python)"
+        )
+
+
 class AccuracyError(QuantizerError):
     """The quantized model would be ruined, or a goal for its accuracy or size is out of reach."""
 

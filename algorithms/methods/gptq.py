@@ -119,15 +119,14 @@ def _refitted(rows: Floats, steps: Floats, scale: Floats, hessian: Floats, spec:
     return spec.storable(np.where(fit > 0, fit / np.maximum(norm, 1e-30), scale))
 
 
-register(
-    Algorithm(
-        "GPTQ",
-        choose,
-        uses="hessian",
-        needs_data=True,
-        prepares="scaling",
-        fallback="MSE",
-        asymmetric=True,
-        full_range=True,
-    )
+GPTQ = Algorithm(
+    "GPTQ",
+    choose,
+    uses="hessian",
+    needs_data=True,
+    prepares="scaling",
+    fallback="MSE",
+    asymmetric=True,
+    full_range=True,
 )
+register(GPTQ)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from tflite_quantizer.auto.menu import Option, WeightGroup
-from tflite_quantizer.comparison.diagnosis import Scopes
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.forms import obstacle
 from tflite_quantizer.recipe.rule import Form, Rule
+from tflite_quantizer.recipe.scopes import Scopes
 from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils.graph.ir import Op
 

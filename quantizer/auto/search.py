@@ -14,7 +14,6 @@ from tflite_quantizer.auto.menu import WeightGroup
 from tflite_quantizer.auto.sensitivity import sensitivities
 from tflite_quantizer.calibration.calibrate import Calibration
 from tflite_quantizer.calibration.observation import observe
-from tflite_quantizer.comparison.diagnosis import Scopes
 from tflite_quantizer.comparison.trials import Trial
 from tflite_quantizer.data.doubts import doubts
 from tflite_quantizer.data.samples import Call
@@ -31,6 +30,7 @@ from tflite_quantizer.planning.storage import count_readers
 from tflite_quantizer.planning.unseen import anticipated
 from tflite_quantizer.recipe.loading import load_recipe
 from tflite_quantizer.recipe.rule import Rule
+from tflite_quantizer.recipe.scopes import Scopes
 from tflite_quantizer.result import Quantized
 from tflite_quantizer.sections import run
 from tflite_quantizer.utils import text

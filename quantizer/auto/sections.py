@@ -33,7 +33,9 @@ def auto(
     models: dict[ModelSection, Quantized] = {}
     if requests := {s: Request(s.source, target, int8) for s in given.sections if s is not main}:
         with suppress(NothingToDoError):
-            models = quantize_sections(requests, calibrations if target.is_static_only else {})
+            models = quantize_sections(
+                given, requests, calibrations if target.is_static_only else {}
+            )
     remark = ""
     if goal.max_size and given.container:
         room = max(_room_for(main, given, models, goal.max_size), 1)

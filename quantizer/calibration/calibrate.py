@@ -22,6 +22,8 @@ from tflite_quantizer.utils.system.files import read_json
 class Calibration:
     """Saved statistics, samples, or both. The model runs only when its statistics are needed."""
 
+    made_up = ""  # What the samples are, if they are not the user's.
+
     def __init__(self, source: Source, given: DataLike | Statistics, limit: int | None) -> None:
         self.source = source
         is_files = isinstance(given, list | tuple) and all(
@@ -30,6 +32,12 @@ class Calibration:
         items: list[Any] = [*given] if isinstance(given, list | tuple) and is_files else [given]
         with ExitStack() as stack:
             self._read([stack.enter_context(rereadable(item)) for item in items], is_files, limit)
+
+    @classmethod
+    def of_made_up(cls, source: Source, calls: list[Call], description: str) -> "Calibration":
+        new = cls.__new__(cls).narrowed(source, [], calls)
+        new.made_up = description
+        return new
 
     def _read(self, items: list[Any], is_files: bool, limit: int | None) -> None:
         known = [self._as_statistics(item) for item in items]

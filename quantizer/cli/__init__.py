@@ -14,7 +14,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     process.set_up()
     work = partial(_run, argv := sys.argv[1:], owns_process=True)
     # Where a child must start afresh, it is worth its time only if LiteRT will run.
-    runs_model = "compare" in argv[:1] or any(word.startswith("--cal") for word in argv)
+    has_samples = any(word.startswith("--cal") for word in argv)
+    is_checked = "quantize" in argv[:1] and "--no-check" not in argv
+    runs_model = "compare" in argv[:1] or has_samples or is_checked
     return process.run_in_child(work, argv) if process.CAN_FORK or runs_model else work()
 
 

@@ -56,8 +56,9 @@ def add_threads(parser: argparse.ArgumentParser) -> None:
 
 def add_recipe(parser: argparse.ArgumentParser, default: str | None) -> None:
     add = parser.add_argument
-    what = "a name from `tflq recipes`, or a JSON file" + f" (default: {default})" * bool(default)
-    add("--recipe", default=default, metavar="NAME|FILE", help=what)
+    what = "int8, int4, another name from `tflq recipes`, or a JSON file"
+    what += f" (default: {default})" * bool(default)
+    add("--recipe", metavar="NAME|FILE", help=what)
     add("--algorithm", metavar="KEY", help="replace the weight algorithm of every rule")
     what = "follow the recipe even where that costs accuracy, speed or size"
     add("--exact", action="store_true", help=what)

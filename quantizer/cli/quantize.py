@@ -7,14 +7,15 @@ from tflite_quantizer.algorithms.activations.ranges import RANGE_METHODS
 from tflite_quantizer.api import Quantizer
 from tflite_quantizer.cli import options
 from tflite_quantizer.planning.interface import IO_TYPES
-from tflite_quantizer.recipe.loading import DEFAULT_RECIPE
+from tflite_quantizer.recipe.loading import DEFAULT_RECIPE, DEFAULT_STATIC_RECIPE
+from tflite_quantizer.targets.profile import find_target
 from tflite_quantizer.utils.system.files import check_output
 from tflite_quantizer.utils.text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
-    options.add_recipe(parser, DEFAULT_RECIPE)
+    options.add_recipe(parser, f"{DEFAULT_RECIPE}, or for integers only {DEFAULT_STATIC_RECIPE}")
     options.add_output(parser, "a file or folder (default: MODEL_RECIPE beside the model)")
     options.add_target(parser)
     options.add_calibration(parser)
@@ -25,14 +26,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tie", nargs="+", action="append", default=[], metavar="SIGNATURE/NAME", help=what)
     what = f"how activation ranges are chosen: {', '.join(RANGE_METHODS)}"
     add("--ranges", metavar="METHOD", help=what)
+    add("--no-check", dest="check", action="store_false", help="do not run the result to check it")
     options.add_threads(parser)
     options.add_gates(parser)
 
 
 def run(arguments: argparse.Namespace) -> options.Output:
     quantizer = Quantizer(arguments.model, arguments.target, threads=arguments.threads)
-    output = options.output_path(arguments.output, arguments.model, Path(arguments.recipe).stem)
-    inputs = [arguments.model, arguments.recipe, *(arguments.calibration or ())]
+    recipe = (
+        find_target(arguments.target).default_recipe
+        if arguments.recipe is None
+        else arguments.recipe
+    )
+    output = options.output_path(arguments.output, arguments.model, Path(recipe).stem)
+    inputs = [arguments.model, recipe, *(arguments.calibration or ())]
     check_output(output, arguments.overwrite, inputs)
     names = (
         "calibration",
@@ -42,9 +49,10 @@ def run(arguments: argparse.Namespace) -> options.Output:
         "io",
         "tie",
         "exact",
+        "check",
         *options.GATE_NAMES,
     )
-    result = quantizer.quantize(arguments.recipe, **options.keywords(arguments, *names))
+    result = quantizer.quantize(recipe, **options.keywords(arguments, *names))
     result.save(output, arguments.overwrite)
     if arguments.json:
         return {"output": str(output), **result.to_json()}

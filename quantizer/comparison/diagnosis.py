@@ -1,26 +1,22 @@
 """Why a layer adds error, and the recipe rule that would mend it."""
 
 import math
-import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL
 from tflite_quantizer.comparison.layer_error import Coverage, Measured
 from tflite_quantizer.comparison.matching import Segment
 from tflite_quantizer.ops.table import row_of
-from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.recipe.rule import Rule
+from tflite_quantizer.recipe.scopes import Scopes
 from tflite_quantizer.utils.graph.index import GraphIndex
-from tflite_quantizer.utils.graph.ir import Model, Op, Subgraph, Tensor
+from tflite_quantizer.utils.graph.ir import Op, Subgraph, Tensor
 from tflite_quantizer.utils.modelfile.schema import type_bits
 
 # Round figures, not tuned. Lower thresholds name these two causes more often.
 OUTLIER = 8.0  # A channel this many times a typical one takes three bits from the others.
 MAX_SLACK = 4.0  # A range this many times what the values span wastes two bits.
-SHORT_SCOPE = 48  # A suggested regex keeps at least this much of a scope, to stay readable.
 MAX_READERS = 8  # A suggested rule stops taking in downstream ops at about this many.
 
 # The remedies, before they get a regex.
@@ -37,31 +33,6 @@ class Diagnosis:
     cause: str
     explanation: str
     rule: Rule | None
-
-
-class Scopes:
-    """Short regexes that each find one scope of a model."""
-
-    def __init__(self, model: Model) -> None:
-        scopes = {scope(op) for op in model.ops()}
-        self._heads = _unique_lengths(scopes)
-        self._tails = _unique_lengths(text[::-1] for text in scopes)
-
-    def regex(self, ops: Iterable[Op]) -> str:
-        return "|".join(dict.fromkeys(self._one(scope(op)) for op in ops))
-
-    def _one(self, text: str) -> str:
-        head, tail = (max(n, SHORT_SCOPE) for n in (self._heads[text], self._tails[text[::-1]]))
-        if min(head, tail) >= len(text):
-            return f"^{re.escape(text)}$"
-        return f"{re.escape(text[-tail:])}$" if tail <= head else f"^{re.escape(text[:head])}"
-
-
-def _unique_lengths(texts: Iterable[str]) -> dict[str, int]:
-    """How much of each text's start no other text shares."""
-    ordered = sorted(texts)
-    shared = [0, *map(len, map(os.path.commonprefix, pairwise(ordered))), 0]
-    return {text: max(shared[at : at + 2]) + 1 for at, text in enumerate(ordered)}
 
 
 class Diagnoser:

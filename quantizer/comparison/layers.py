@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tflite_quantizer.algorithms.activations.observer import Observed
-from tflite_quantizer.comparison.diagnosis import Diagnoser, Diagnosis, Scopes, granularity, mode
+from tflite_quantizer.comparison.diagnosis import Diagnoser, Diagnosis, granularity, mode
 from tflite_quantizer.comparison.layer_error import Measured
 from tflite_quantizer.comparison.lockstep import measure
 from tflite_quantizer.comparison.matching import Segment, find_segments
@@ -17,6 +17,7 @@ from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.recipe.rule import Rule
+from tflite_quantizer.recipe.scopes import Scopes
 from tflite_quantizer.utils.decibels import MAX_DB
 from tflite_quantizer.utils.graph.ir import Model, Op, Pending, Signature, Subgraph, Tensor
 from tflite_quantizer.utils.system.mapping import release

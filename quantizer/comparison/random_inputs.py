@@ -1,13 +1,11 @@
 """Seeded stand-ins for data. They show that a model is sane, not that it is accurate."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from tflite_quantizer.comparison.matching import input_range
 from tflite_quantizer.data.samples import Call
 from tflite_quantizer.execution.pairing import counterpart
-from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.made_up.inputs import table_sizes
 from tflite_quantizer.utils.errors import DataError
 from tflite_quantizer.utils.graph.codes import Array, from_real, is_real, real_range
 from tflite_quantizer.utils.graph.index import GraphIndex
@@ -48,18 +46,4 @@ def _span(
         return real_range(tensor) or input_range(other, GraphIndex(other_graph).users) or (0, 1)
     if "mask" in name.lower():
         return 1, 1
-    return 0, min(_table_sizes(tensor, graph), default=256 if tensor.type == "UINT8" else 2)
-
-
-def _table_sizes(indices: Tensor, graph: Subgraph) -> Iterator[int]:
-    """The lengths of the tables that an input, or integers computed from it, index."""
-    derived = {indices}
-    for op in graph.ops:
-        layout = row_of(op).weights
-        if layout and layout.is_table and op.operand(layout.source) in derived:
-            shape = op.required(layout.operands[0]).shape
-            yield from shape[op.options.get("axis", 0) :][:1]
-        elif op.kind == "GATHER_ND" and op.operand(1) in derived:
-            yield from op.required(0).shape[: (op.required(1).shape or (1,))[-1]]
-        elif op.kind != "SHAPE" and not derived.isdisjoint(op.operands):
-            derived.update(tensor for tensor in op.outputs if "INT" in tensor.type)
+    return 0, min(table_sizes(tensor, graph), default=256 if tensor.type == "UINT8" else 2)

@@ -89,11 +89,15 @@ def read_samples(data: DataLike, model: Model, limit: int | None = None) -> list
     if not reader.calls:
         inputs = ", ".join(repr(name) for name, _ in model.entry_points()[0].inputs)
         raise DataError(f"the data holds no samples for the input {inputs}")
+    return with_held_out(reader.calls)
+
+
+def with_held_out(calls: Sequence[Call]) -> list[Call]:
     held_out = set[int]()
-    for own in group_by(reader.calls, lambda call: call.entry.key).values():
+    for own in group_by(calls, lambda call: call.entry.key).values():
         count = MIN_HELD_OUT if len(own) >= 2 * MIN_HELD_OUT else len(own) // (2 if own[7:] else 4)
         held_out.update(map(id, spread_over(own, min(max(count, len(own) // 4), MAX_HELD_OUT))))
-    return [replace(call, is_held_out=id(call) in held_out) for call in reader.calls]
+    return [replace(call, is_held_out=id(call) in held_out) for call in calls]
 
 
 def spread_over(calls: Sequence[Call], count: int) -> list[Call]:

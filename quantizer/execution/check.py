@@ -10,6 +10,7 @@ from tflite_quantizer.data.samples import Call, spread_over
 from tflite_quantizer.execution.evaluator import Evaluator, Score
 from tflite_quantizer.execution.findings import CLOSE_DB, DAMAGED_DB, Finding
 from tflite_quantizer.execution.gates import Gates, lacking, missed
+from tflite_quantizer.execution.leniency import condemning
 from tflite_quantizer.execution.outputs import START_SECONDS, Outputs, Run, as_shipped, isolated
 from tflite_quantizer.execution.runtime import RunError, micro_runtime
 from tflite_quantizer.execution.verdict import verdict, verdict_json
@@ -31,6 +32,7 @@ MIN_UNSEEN = 4  # Figures from fewer samples are mostly chance, so then all samp
 SPARE_DB = 5.0  # Retries cost speed, so an SQNR that is close may have a quality this much lower.
 UNSEEN_DB = 1.5  # About what a rehearsal loses by its fewer samples. A round figure.
 MICRO_MACS_PER_SECOND = 10**7  # For the time limit. Its reference kernels do 50 times that.
+INCONCLUSIVE = "On such samples that proves nothing, so compare it on real ones"
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Check:
     missed: tuple[str, ...] = ()  # The user's gates.
     runtime: str = "LiteRT"
     is_of_held_out: bool = False  # Whether the figures leave the other samples out.
+    made_up: str = ""  # What the samples are, if they are not the user's.
+    is_excused: bool = False  # It is poor on made-up samples, but not so as to prove a ruin.
 
     @property
     def output(self) -> str:
@@ -57,7 +61,7 @@ class Check:
 
     @property
     def is_ruined(self) -> bool:
-        return self.quality_db < DAMAGED_DB
+        return self.quality_db < DAMAGED_DB and not self.is_excused
 
     @property
     def fails(self) -> bool:
@@ -74,12 +78,19 @@ class Check:
             samples = f"the {self.held_out} held out of {samples}"
         elif not kind:
             samples += f", {self.held_out} of them held out"
+        if self.made_up:
+            samples = f"{text.count(self.samples, 'made-up sample')} of {self.made_up}"
         where = f" on {samples}" + f", on {self.runtime}" * (self.runtime != "LiteRT")
-        return f"{self.findings[0].describe()}{where}. {verdict(self.quality_db)[1]}"
+        return f"{self.findings[0].describe()}{where}. {self._verdict()[1]}"
+
+    def _verdict(self) -> tuple[str, str]:
+        return ("unknown", INCONCLUSIVE) if self.is_excused else verdict(self.quality_db)
 
     def to_json(self) -> dict[str, Any]:
         names = ("samples", "held_out", "runtime", "output", "sqnr_db", "agreement", "is_ruined")
-        return {name: getattr(self, name) for name in names} | verdict_json(self.findings)
+        figures = {name: getattr(self, name) for name in names} | {"made_up": bool(self.made_up)}
+        grade, words = self._verdict()
+        return figures | verdict_json(self.findings) | {"grade": grade, "verdict": words}
 
 
 def _cost(model: Model) -> int:
@@ -108,8 +119,10 @@ def affordable(
 class Checker:
     """Runs the float model for the first check, whose model also sets the number of samples."""
 
-    def __init__(self, model: Model, target: Target, calls: Sequence[Call], gates: Gates) -> None:
-        self.model, self.target, self.gates = model, target, gates
+    def __init__(
+        self, model: Model, target: Target, calls: Sequence[Call], gates: Gates, made_up: str = ""
+    ) -> None:
+        self.model, self.target, self.gates, self.made_up = model, target, gates, made_up
         self._sequence = _at_stored_batch(calls) if target.reads_stored_shapes else calls
         self._originals = dict(zip(map(id, self._sequence), map(id, calls), strict=True))
         self._all = calls
@@ -187,7 +200,11 @@ class Checker:
                     _margin(scores[0]) + _margin(scores[-is_unseen])
                 ) / 2  # Steadier than either.
                 check = replace(check, is_of_held_out=is_unseen, margin_db=margin)
-            outcome.append(check.describe())
+                if self.made_up and check.is_ruined:
+                    proof = condemning(check.findings, self._evaluator)
+                    findings = tuple(dict.fromkeys([*proof, *check.findings]))
+                    check = replace(check, findings=findings, is_excused=not proof)
+            outcome.append((check := replace(check, made_up=self.made_up)).describe())
         return check
 
     def _judged(self, score: Score, samples: int, held_out: int) -> Check:

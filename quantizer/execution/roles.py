@@ -29,6 +29,7 @@ APART = 3.0  # Offsets this many spreads apart would pass for 10 dB of signal.
 MAX_COLUMNS = 16  # Wider rows are an embedding or a signal, whose small entries matter little.
 MIN_ROWS, MIN_VALUES = 8, 4  # To tell columns apart, and to measure one spread.
 SURE_MASK = -1e8  # No measurement is this low.
+DEAD = 1e-12  # A column this far below the largest is what is left of an unused output.
 MIN_SPREAD = 1e-4  # Of the mean. Less may be the float model's own rounding noise.
 
 
@@ -114,6 +115,9 @@ def _is_confident(rows: Array) -> bool:
     if (classes := rows.shape[1]) < 2:
         return False
     spread, columns = float(np.sqrt(rows.var(axis=1).mean())), rows.std(axis=0)
+    if classes > MANY_CLASSES:  # A vocabulary's unused tokens may lie far below the rest.
+        upper = np.sort(rows, axis=1)[:, classes // 2 :]
+        spread = min(spread, float(np.sqrt(np.square(upper - upper[:, :1]).mean())))
     if spread > MAX_LOGIT_SPREAD:
         return False
     if classes <= MAX_COLUMNS and len(rows) >= MIN_ROWS and columns.max() > UNLIKE * columns.min():
@@ -211,7 +215,7 @@ def _unlike_columns(values: Values) -> list[Part]:
     with np.errstate(invalid="ignore"):
         spreads = rows.std(axis=0)
         is_live = (spreads > 1e-6 * np.abs(rows).max(axis=0)) & (np.mean(rows != 0, axis=0) > 0.5)
-        live = np.flatnonzero(is_live)
+        live = np.flatnonzero(is_live & (spreads > DEAD * spreads.max()))
         if len(live) < 2:
             return []
         if not rows[:, live].std() > min(UNLIKE * spreads[live].min(), APART * spreads[live].max()):

@@ -91,21 +91,23 @@ def _gains(
     kept: set[int],
     editor: Editor,
 ) -> Doubles | None:
-    first, is_cheap = next(iter(ops)), not is_tied
+    first, is_rotated = next(iter(ops)), any("rotation" in d.steps for d in layers)
     if len({tensor.shape[-1] for tensor in ops}) > 1:
         return None
+    # After a rotation, gains matter too little to be worth an op, unless the channels are uneven.
+    is_worthwhile = not is_rotated or (
+        not is_tied and channels.fold(first, ops[first], editor, kept)
+    )
     if any("scaling" in d.steps for d in layers):
         if not (seen := [c for t in ops if (o := editor.observed.get(t)) and (c := o.channels)]):
             return None
         mean_square = np.sum([c.squares for c in seen], axis=0) / sum(c.count for c in seen)
         strength = FITTED_STRENGTH if any("hessian" in d.steps for d in layers) else STRENGTH
     elif (factor := _last_factor(first, editor)) is not None:
-        mean_square, strength, is_cheap = np.square(factor), ROTATED_STRENGTH, False
-    elif is_cheap and channels.fold(first, ops[first], editor, kept):
-        mean_square, strength = np.ones(first.shape[-1]), ROTATED_STRENGTH
+        mean_square, strength, is_worthwhile = np.square(factor), ROTATED_STRENGTH, False
     else:
-        return None
-    if not (is_cheap or choice.unevenness(mean_square) > MIN_IMPROVEMENT):
+        mean_square, strength = np.ones(first.shape[-1]), ROTATED_STRENGTH
+    if not (is_worthwhile or choice.unevenness(mean_square) > MIN_IMPROVEMENT):
         return None
     if not (rows := [reader for d in layers if (reader := channels.as_reader(d))]):
         return None

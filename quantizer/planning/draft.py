@@ -29,6 +29,7 @@ class Request:
     exact: bool = False
     tie: tuple[tuple[str, ...], ...] = ()
     gates: Mapping[str, float] = field(default_factory=dict)  # Limits on the check's figures.
+    check: bool = True
 
     @property
     def chooses_io(self) -> bool:

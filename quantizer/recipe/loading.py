@@ -13,7 +13,7 @@ from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import RecipeError, shown, unknown
 from tflite_quantizer.utils.system.files import StrPath, read_json
 
-DEFAULT_RECIPE = "dynamic_wi8_afp32"
+DEFAULT_RECIPE, DEFAULT_STATIC_RECIPE = "dynamic_wi8_afp32", "static_wi8_ai8"
 DEFAULT_SECTION = "default"
 
 RuleLike = Rule | Mapping[str, Any]

@@ -237,6 +237,12 @@ class Rule:
         return self.operation == ANY_OP and not self.skip_checks
 
     @property
+    def may_be_narrow(self) -> bool:
+        """Whether weights may get fewer than 8 bits."""
+        form = self.form
+        return bool(form and not form.is_float16 and (form.bits < 8 or form.method.suffices))
+
+    @property
     def needs_data(self) -> bool:
         if self.form is None or self.form.is_float16:
             return False

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tflite_quantizer.ops.table import OPS, UNKNOWN
+from tflite_quantizer.recipe.loading import DEFAULT_RECIPE, DEFAULT_STATIC_RECIPE
 from tflite_quantizer.recipe.rule import ANY_OP, spelt
 from tflite_quantizer.utils.errors import TargetError
 
@@ -72,6 +73,10 @@ class Target:
     def reads_stored_shapes(self) -> bool:
         """Whether it takes each tensor's shape from the file, and does not work it out."""
         return self.fixed_shapes or self.runtime == "micro"
+
+    @property
+    def default_recipe(self) -> str:
+        return DEFAULT_STATIC_RECIPE if self.is_static_only else DEFAULT_RECIPE
 
     @property
     def is_static_only(self) -> bool:
