@@ -3,7 +3,8 @@
     python benchmarks/accuracy.py MODELS
 
 MODELS holds NAME.tflite, NAME.calib.npz and NAME.eval.npz, as real_models.py writes them. Jobs for
-models that are not there are skipped.
+models that are not there are skipped. If there is a NAME.other.npz, with text of another kind, that
+is scored too. The recipes int8 and int4 get no samples.
 """
 
 import argparse
@@ -25,6 +26,7 @@ FOUR_BITS = ("min_max", "OCTAV", "MSE", "HADAMARD_ROTATION", "AWQ", "GPTQ")
 # The model, the recipe or a size for `auto`, the algorithm, and the target.
 JOBS = [
     *((name, "dynamic_wi8_afp32", None, "cpu") for name in SAMPLES),
+    *((name, recipe, None, "cpu") for name in SAMPLES for recipe in ("int8", "int4")),
     *((name, "static_wi8_ai8", None, "cpu") for name in SAMPLES),
     *((name, "static_wi8_ai16", None, "cpu") for name in ("smollm2", "minilm")),
     *((name, "static_wi8_ai8", None, "npu") for name in ("minilm", "mobilenet_v3")),
@@ -53,14 +55,19 @@ def run_job(folder, name, recipe, algorithm, target):
     else:
         given = data if recipe.startswith("static") or algorithm in ("MSE", "AWQ", "GPTQ") else None
         result = quantizer.quantize(recipe, algorithm=algorithm, calibration=given, samples=seen)
-    found = compare(model, result.to_bytes(), held_out, samples=unseen, layer_samples=0, threads=1)
-    score, is_classifier = found.score, found.score.kl is not None
+    content = result.to_bytes()
+
+    def scored(samples):
+        return compare(model, content, samples, samples=unseen, layer_samples=0).score
+
+    score = scored(held_out)
+    is_classifier = score.kl is not None
     return [
         f"{result.size / 1e6:.2f}",
         f"{score.sqnr_db:.1f}",
-        f"{score.kl:.3f}" if is_classifier else "",
+        f"{score.kl:.3g}" if is_classifier else "",
         f"{score.agreement:.1%}" if is_classifier else "",
-        f"{found.after.speed.milliseconds / found.before.speed.milliseconds:.2f}",
+        f"{scored(other).kl:.3g}" if (other := folder / f"{name}.other.npz").exists() else "",
     ]
 
 
@@ -71,14 +78,14 @@ def main():
     parser.add_argument("models", type=Path)
     parser.add_argument("--only", default="", metavar="REGEX", help="searched in each job's words")
     arguments = parser.parse_args()
-    print("| Model | Recipe | MB | dB | KL | Agreement | Latency / float |\n" + "|---" * 7 + "|")
+    print("| Model | Recipe | MB | dB | KL | Agreement | KL on other text |\n" + "|---" * 7 + "|")
     for job in JOBS:
         is_there = (arguments.models / f"{job[0]}.tflite").exists()
         if is_there and re.search(arguments.only, " ".join(filter(None, job))):
             try:
                 figures = run_job(arguments.models, *job)
             except AccuracyError:
-                figures = ["refused by the self-check", "", "", "", ""]
+                figures = ["refused", "", "", "", ""]
             recipe = " ".join(word for word in job[1:] if word not in (None, "cpu"))
             print(f"| {' | '.join([job[0], recipe, *figures])} |", flush=True)
 

@@ -68,7 +68,10 @@ def run_job(job, arguments, work):
         "-o",
         output,
     ]
-    commands = {"tflq": tflq + (["--calibration", data, "--samples", str(count)] if count else [])}
+    commands = {
+        "tflq": tflq
+        + (["--calibration", data, "--samples", str(count)] if count else ["--no-check"])
+    }
     if arguments.peer:
         recipe = as_argument(theirs or ours, work / "theirs.json")
         commands["peer"] = [arguments.peer, "-c", PEER, model, recipe, data, str(count), output]

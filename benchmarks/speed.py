@@ -2,6 +2,7 @@
 
     python benchmarks/speed.py --peer PEER_VENV/bin/python
 
+The peer checks nothing, so tflq is timed with and without its check on made-up samples.
 The floor is a process that imports NumPy, reads the input and writes as many bytes as tflq does.
 Models are generated once into --models (about 4 GB). Jobs for smollm2.tflite run if it is there.
 """
@@ -65,7 +66,7 @@ JOBS = [
 API = """
 import sys
 from tflite_quantizer import Quantizer
-Quantizer(sys.argv[1]).quantize(sys.argv[2]).save(sys.argv[3])
+Quantizer(sys.argv[1]).quantize(sys.argv[2], check=False).save(sys.argv[3])
 """
 FLOOR = """
 import sys, numpy
@@ -99,9 +100,12 @@ def run_job(model: Path, recipe: str, peer: Path | None, runs: int, work: Path) 
     tflq = Path(sys.executable).with_name("tflq")
     commands: dict[str, Command] = {
         "cli": [tflq, "quantize", model, "--recipe", recipe_file, "-o", output],
+        "unchecked": [tflq, "quantize", model, "--recipe", recipe_file, "-o", output, "--no-check"],
         "api": [sys.executable, "-c", API, model, recipe_file, output],
     }
-    measure(commands["cli"])  # Brings the model into the page cache, and gives the floor its size.
+    measure(
+        commands["unchecked"]
+    )  # Brings the model into the page cache, and gives the floor its size.
     take_output("cli")
     commands["floor"] = [sys.executable, "-c", FLOOR, model, output, str(sizes["cli"])]
     if peer:
@@ -123,8 +127,8 @@ def _megabytes(result: Json | None) -> str:
     return f"{result['output_bytes'] / 1e6:,.2f}" if result and not result["error"] else "-"
 
 
-def _speedup(row: Json) -> str:
-    ours, peer = row["cli"], row.get("peer")
+def _speedup(row: Json, tool: str) -> str:
+    ours, peer = row[tool], row.get("peer")
     if peer is None or peer["error"] or ours["error"]:
         return "-"
     return f"{peer['seconds'] / ours['seconds']:.1f}x"
@@ -135,9 +139,11 @@ COLUMNS = {
     "Model": lambda row: row["model"],
     "Recipe": lambda row: row["recipe"],
     "tflq": lambda row: _cost(row["cli"]),
-    "API": lambda row: _cost(row["api"]),
+    "`--no-check`": lambda row: _cost(row["unchecked"]),
+    "API, `check=False`": lambda row: _cost(row["api"]),
     "Peer": lambda row: _cost(row.get("peer")),
-    "Speed-up": _speedup,
+    "Speed-up": lambda row: _speedup(row, "cli"),
+    "Without the check": lambda row: _speedup(row, "unchecked"),
     "Floor": lambda row: _cost(row["floor"]),
     "MB in": lambda row: f"{row['input_bytes'] / 1e6:,.2f}",
     "MB out": lambda row: _megabytes(row["cli"]),
@@ -171,12 +177,12 @@ def main() -> int:
             row = run_job(model, recipe, arguments.peer, arguments.runs, Path(work))
         rows.append(row)
         print(f"| {' | '.join(cell(row) for cell in COLUMNS.values())} |", flush=True)
-        for tool in ("cli", "api", "floor", "peer"):
+        for tool in ("cli", "unchecked", "api", "floor", "peer"):
             if error := row.get(tool, {}).get("error"):
                 print(f"{tool} failed: {error}", file=sys.stderr)
     if arguments.json:
         arguments.json.write_text(json.dumps(rows, indent=2) + "\n")
-    return any(row[tool]["error"] for row in rows for tool in ("cli", "api"))
+    return any(row[tool]["error"] for row in rows for tool in ("cli", "unchecked", "api"))
 
 
 if __name__ == "__main__":

@@ -44,7 +44,9 @@ def test_the_default_recipe_rotates_and_exact_does_not():
     assert decibels(model) > decibels(model, exact=True) + 3
 
 
-@pytest.mark.parametrize("name", ["dynamic_wi4b32_afp32_gptq", "dynamic_wi4_afp32_gptq"])
+@pytest.mark.parametrize(
+    "name", ["dynamic_wi4b32_afp32_gptq", "dynamic_wi4_afp32_gptq", "static_wi4_ai8_gptq"]
+)
 def test_so_do_the_recipes_that_fit(name):
     result = Quantizer(language_model()).quantize(name, calibration=drawn(ids, 16, 1))
     assert rotated(result) >= {"query", "value", "out", "up", "down", "logits"}

@@ -19,7 +19,7 @@ from signal_helpers import (
 )
 from static_helpers import A16, interface
 
-from tflite_quantizer import RecipeError
+from tflite_quantizer import Quantizer, RecipeError
 
 DYNAMIC, INT4 = "dynamic_wi8_afp32", "dynamic_wi4_afp32"
 RECIPES = [DYNAMIC, INT4, A8]
@@ -227,3 +227,11 @@ def test_an_int16_logarithm_beats_an_int8_one(decades):
         worst(model, planned(model, draw, recipe=r, exact=True), draw) for r in (A8, A16)
     )
     assert wide > max(narrow + 10, 30)
+
+
+def test_rows_of_a_table_are_no_raw_features():
+    g = Graph()
+    rows = g.op("EMBEDDING_LOOKUP", [g.input([4], dtype="int32"), g.weights(512, 64)], [4, 64])
+    weights = g.weights(64, 64) * np.geomspace(1, 100, 64, dtype=np.float32)
+    plan = Quantizer(g.outputs(g.dense(rows, weights)).bytes()).plan()
+    assert [decision.describe() for decision in plan.decisions] == ["dynamic int8 per-channel"] * 2

@@ -28,6 +28,7 @@ from tflite_quantizer.utils.system.spool import Spool
 MIN_SAMPLES, MAX_SAMPLES = 8, 128
 MACS_TO_SPEND, VALUES_TO_SPEND, MICRO_MACS_TO_SPEND = 10**10, 10**7, 10**9
 INT16_COST = 30  # Measured: LiteRT's int16 kernels take 20 to 35 times as long as float.
+FEW_MADE_UP = 20  # So few were made up for the check, which takes them all.
 MIN_UNSEEN = 4  # Figures from fewer samples are mostly chance, so then all samples count.
 SPARE_DB = 5.0  # Retries cost speed, so an SQNR that is close may have a quality this much lower.
 UNSEEN_DB = 1.5  # About what a rehearsal loses by its fewer samples. A round figure.
@@ -132,7 +133,8 @@ class Checker:
     def check(self, quantized: Model, seen: Sequence[Call]) -> Check:
         """`seen` are the calls that the model was calibrated on or fitted to."""
         if self._evaluator is None:
-            self.calls = affordable(quantized, self._sequence)
+            is_few = self.made_up and len(self._sequence) <= FEW_MADE_UP
+            self.calls = self._sequence if is_few else affordable(quantized, self._sequence)
             with log.step(f"run the float model on {len(self.calls)} samples"):
                 self._evaluator = Evaluator(self.model, self.calls, sequence=self._sequence)
         known = set(map(id, seen))

@@ -24,7 +24,9 @@ DITHER, STEADY_DB = 1 / 256, 40.0
 def condemning(findings: Sequence[Finding], evaluator: Evaluator) -> list[Finding]:
     """Those that show a ruin. The more an output shakes in the float model itself, the worse it
     may be. NaN is never excused."""
-    if not (suspect := [finding for finding in findings if finding.quality_db < RUINED_DB]):
+    # A state is judged on a step or two, which is too few to rely on.
+    sure = (f for f in findings if f.kind != "state" or f.quality_db == -MAX_DB)
+    if not (suspect := [finding for finding in sure if finding.quality_db < RUINED_DB]):
         return []
     shaken = evaluator.scores(evaluator.reference.model, _dithered)[0].findings
     steadiness = {(finding.output, finding.part): finding.quality_db for finding in shaken}

@@ -17,7 +17,10 @@ from tflite_quantizer.utils.graph.ir import Model, Op, Signature, Subgraph, Tens
 from tflite_quantizer.utils.modelfile.schema import numpy_type, type_bits
 from tflite_quantizer.utils.system.spool import Spool
 
-STAGE_BYTES = 48 << 20  # Weights and activations. Larger stages take more memory and less disk.
+# Weights and activations. Larger stages take more memory and less disk.
+STAGE_BYTES = 48 << 20
+# With few samples, loading is most of the time. Stages of half the size then reuse their pages.
+FEW_SAMPLES = 4
 
 Values = dict[Tensor, Array]
 
@@ -127,11 +130,11 @@ class Sweep:
     def stages(self) -> Iterator[list[Op]]:
         """The ops that are still to run, in groups that fit in memory."""
         stage: list[Op] = []
-        load = 0
+        load, most = 0, STAGE_BYTES // (2 if len(self) <= FEW_SAMPLES else 1)
         for op in self._ops[self._next :]:
             weights = [t for t in op.operands if t.data is not None or t in self._layout]
             cost = sum(map(_nbytes, (*op.outputs, *weights)))
-            if stage and load + cost > STAGE_BYTES and not self.is_stateful:
+            if stage and load + cost > most and not self.is_stateful:
                 yield stage
                 stage, load = [], 0
             stage.append(op)

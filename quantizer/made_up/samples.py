@@ -1,5 +1,6 @@
 """Calls for each signature of a model: many to fit weights on, or a few to check it on."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -7,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tflite_quantizer.data.samples import Call, with_held_out
-from tflite_quantizer.execution.outputs import START_SECONDS, has_loop, isolated
+from tflite_quantizer.execution.outputs import START_SECONDS, as_shipped, has_loop, isolated
 from tflite_quantizer.execution.runtime import Runner
 from tflite_quantizer.made_up import decoding, signals, writing
 from tflite_quantizer.made_up.chat import NoTemplateError, read_chat
 from tflite_quantizer.made_up.decoding import Decoder, length_of
 from tflite_quantizer.made_up.inputs import Maker, makers, table_sizes
+from tflite_quantizer.ops.constants import find_constants
 from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.source import Input
 from tflite_quantizer.utils.graph.codes import Array, from_real
@@ -23,29 +25,31 @@ from tflite_quantizer.utils.system.spool import Spool
 
 @dataclass(frozen=True)
 class Budget:
-    """Bounds on the samples of a signature, and on their multiply-accumulates and input values."""
+    """Bounds on the samples of a signature, their multiply-accumulates and their activations."""
 
     fewest: int
     most: int
     macs: float
-    values: float
+    values: float = math.inf
 
     def count(self, model: Model, entry: Signature) -> int:
-        work = sum(map(macs, model.subgraphs[entry.subgraph].ops))
-        size = sum(tensor.size for _, tensor in entry.inputs)
-        return int(
-            np.clip(min(self.macs / (work + 1), self.values / (size + 1)), self.fewest, self.most)
-        )
+        graph, known = model.subgraphs[entry.subgraph], find_constants(model)
+        work = sum(map(macs, graph.ops))
+        size = sum(t.size for t in graph.tensors if t.data is None and t not in known)
+        affordable = min(self.macs / (work + 1), self.values / (size + 1))
+        rows = min((math.prod(tensor.shape[:-1]) for _, tensor in entry.outputs), default=1)
+        return int(np.clip(affordable, max(self.fewest, MIN_ROWS / max(rows, 1)), self.most))
 
 
 # Round figures, which keep a fit to a few minutes, and a check to a fraction of the run.
-TO_FIT, TO_CHECK = Budget(16, 256, 1.2e12, 4e7), Budget(8, 32, 2e9, 2e6)
-MANY_VALUES = 1 << 17  # Outputs this large, such as a text's logits, show enough in two samples.
+TO_FIT, TO_WRITE = Budget(16, 256, 6e11, 2e9), Budget(16, 1024, 1.2e12)
+TO_CHECK = Budget(2, 32, 2e9, 5e7)
+MIN_ROWS = 8  # Of each output, in all samples together. Fewer would leave the verdict to chance.
 TEXT_TOKENS = 8192
 # A decoder writes passages of this length, until it has written so many tokens or read so many
 # bytes of weights and caches. The inputs of some steps are kept, since each holds a whole cache.
 PASSAGE, MAX_STEPS, MAX_BYTES_READ, MIN_PASSAGES, KEPT_STEPS = 128, 4096, 2e12, 4, 384
-CHECKED_STEPS = 4
+CHECKED_STEPS = 16  # Each gives one row of logits, and fewer would leave the verdict to chance.
 
 
 @dataclass(frozen=True)
@@ -95,14 +99,12 @@ class _SampleMaker:
             makers(self.model, entry),
             (TO_FIT if to_fit else TO_CHECK).count(self.model, entry),
         )
-        if not to_fit and sum(tensor.size for _, tensor in entry.outputs) >= MANY_VALUES:
-            count = 2 if count == TO_CHECK.fewest else count
-        if to_fit and self._add_text(entry, own, count):
+        if to_fit and self._add_text(entry, own):
             return
         self.kinds |= {maker.kind: maker.detail for maker in own if maker.kind}
         self.calls += (self.call(entry, (m.draw(self.rng) for m in own)) for _ in range(count))
 
-    def _add_text(self, entry: Signature, own: Sequence[Maker], count: int) -> bool:
+    def _add_text(self, entry: Signature, own: Sequence[Maker]) -> bool:
         """If the signature is a language model's, and can write."""
         if [maker.kind for maker in own if maker.kind] != ["words"]:
             return False
@@ -121,23 +123,28 @@ class _SampleMaker:
         def call_for(tokens: Array) -> Call:
             return self.call(entry, (tokens if m is own[at] else m.draw(self.rng) for m in own))
 
-        count = min(count, -(-TEXT_TOKENS // ids.size))
+        count = min(TO_WRITE.count(self.model, entry), -(-TEXT_TOKENS // ids.size))
         text = writing.write(writer, ids, vocabulary, logits[0], call_for, count, self.rng)
         self.calls += map(call_for, text)
         self.kinds["text"] = "its own"
         return True
 
     def add_steps(self, decoder: Decoder) -> None:
-        """Prefills, each with a step behind it, which the check runs on each model's own cache."""
-        self.kinds["words"] = ""
-        shortest = sorted(decoder.prefills, key=length_of)[:1]
+        """One prefill, and steps that could each follow it."""
+        self.kinds["words"], caches, start = "", decoding.Feeds(), 0
+
+        def add(entry: Signature) -> None:
+            tokens = signals.words(self.rng, (length_of(entry),), decoder.vocabulary).tolist()
+            feeds = decoder.feeds(entry, tokens, start, caches)
+            self.calls.append(self.call(entry, feeds.values(), is_series=True))
+
+        for entry in sorted(decoder.prefills, key=length_of)[:1]:
+            add(entry)
+            if (start := length_of(entry) % decoder.capacity) > 0:
+                made = as_shipped(self.model, self.calls)
+                caches = {entry.outputs[index][0]: values for _, index, values in made}
         for _ in range(CHECKED_STEPS):
-            start = 0
-            for entry in (*shortest, decoder.decode):
-                tokens = signals.words(self.rng, (length_of(entry),), decoder.vocabulary).tolist()
-                feeds = decoder.feeds(entry, tokens, min(start, decoder.capacity - 1), {})
-                self.calls.append(self.call(entry, feeds.values(), is_series=True))
-                start += len(tokens)
+            add(decoder.decode)
 
     def add_passages(self, decoder: Decoder, runner: Runner, given: Input | None) -> None:
         chat = None

@@ -65,9 +65,9 @@ class ParamsGenerator:
             decisions = boundaries.drop_islands(model, decisions, free)
         if not exact:
             decisions = self._store_once(decisions)
-        if inviting := {
-            at for at, rule in enumerate(rules) if not exact and invites_rotation(rule)
-        }:
+        # The ops that rotate are meant to be float ones.
+        is_open = not exact and self.target.fallback.fragile == "float"
+        if inviting := {at for at, rule in enumerate(rules) if is_open and invites_rotation(rule)}:
             decisions = with_rotations(model, decisions, inviting)
         interface, winners = integer_interface(model, decisions, matcher, self.target, io)
         is_chosen = bool(io or winners)

@@ -33,7 +33,7 @@ def invites_rotation(rule: Rule) -> bool:
     if not (rule.is_wildcard and rule.form) or rule.min_weight_elements:
         return False
     steps = rule.form.steps
-    is_fitted = rule.form.mode == "dynamic" and "hessian" in steps and "rotation" not in steps
+    is_fitted = rule.form.mode != "weight_only" and "hessian" in steps and "rotation" not in steps
     return rule.form == DEFAULT_FORM or is_fitted
 
 
@@ -51,8 +51,8 @@ def with_rotations(
         return list(decisions)
 
     def is_able(d: Decision) -> bool:
-        is_dynamic = d.rule in inviting and d.form and d.form.mode == "dynamic"
-        if not is_dynamic or row_of(d.op).is_convolution or d.weights[0].constant.grid:
+        rounds_inputs = d.rule in inviting and d.form and d.form.mode != "weight_only"
+        if not rounds_inputs or row_of(d.op).is_convolution or d.weights[0].constant.grid:
             return False
         return rotation_size(d, MAX_SIZE) >= MIN_SIZE
 

@@ -121,8 +121,9 @@ def first_layers(flow: Flow) -> Iterator[tuple[Op, Weight, Doubles]]:
             continue
         row = row_of(op)
         if not is_layer(op):
-            keeps_apart = not row.sums and (row.joins or len(flow.computed(op)) == 1)
-            is_lookup_by_ids = row.use and op.inputs[0] not in raw
+            mixes = row.sums or op.kind == "STABLEHLO_COMPOSITE"  # As a normalization.
+            keeps_apart = not mixes and (row.joins or len(flow.computed(op)) == 1)
+            is_lookup_by_ids = row.weights and op.operand(row.weights.operands[0]) not in raw
             if keeps_apart and not is_lookup_by_ids:
                 raw.update(op.outputs)
         elif row.use in ("dense", "matmul", "convolution") and (weight := _only_weight(op, flow)):

@@ -39,7 +39,11 @@ class ModelFile:
         return self.layout.size + len(self.archive or b"")
 
     def to_bytes(self) -> bytes:
-        self.write(file := io.BytesIO())
+        file = io.BytesIO()
+        file.seek(self.layout.size - 1)
+        file.write(b"\0")  # All at once, since growing would copy it again and again.
+        file.seek(0)
+        self.write(file)
         return file.getvalue()
 
     def write(self, file: BinaryIO) -> None:
