@@ -84,6 +84,14 @@ def test_or_the_range_that_the_metadata_gives():
     assert 5 <= pictures.min() < 5.5 and 6.5 < pictures.max() <= 7
 
 
+def test_pictures_of_any_size_are_larger_than_the_stored_pixel():
+    g = Graph()
+    x = g.input([1, 1, 1, 3], shapeSignature=[-1, -1, -1, 3])
+    model = g.outputs(g.conv(x, g.weights(64, 3, 3, 3))).bytes()
+    assert values(made_up(model), "x").shape[1:] == (1, 64, 64, 3)
+    assert Quantizer(model).quantize("int4").plan.check.quality_db > 15
+
+
 def test_raw_features_get_the_sizes_that_the_model_undoes():
     g, means, sizes = Graph(), floats([1e5, 20, 0.003]), floats([500, 5, 0.001])
     model = g.outputs(g.dense(sub(g, g.input([1, 3]), means), g.weights(16, 3) / sizes)).bytes()

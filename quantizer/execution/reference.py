@@ -9,9 +9,9 @@ from tflite_quantizer.data.samples import Call
 from tflite_quantizer.execution.detections import MAX_WIDTH, Detections, find_detections
 from tflite_quantizer.execution.outputs import Outputs, Run
 from tflite_quantizer.execution.roles import Part, find_parts
+from tflite_quantizer.execution.runtime import RunError
 from tflite_quantizer.execution.states import Stored, continued, find_states, next_steps
 from tflite_quantizer.execution.tracing import Tracer
-from tflite_quantizer.utils.errors import ModelError
 from tflite_quantizer.utils.graph.codes import Array
 from tflite_quantizer.utils.graph.ir import Model, Signature, Tensor
 from tflite_quantizer.utils.grouping import group_by
@@ -36,7 +36,7 @@ class Reference:
         self.model, self.calls, self.logits = model, calls, logits
         self.expected, self._tracer = _stored(run(model, calls)), Tracer(model)
         if not self.expected:
-            raise ModelError("the model has no computed output to compare")
+            raise RunError("the model has no computed output to compare")
         by_output = group_by(sorted(self.expected), lambda key: (calls[key[0]].entry, key[1]))
         self.numbers = {output: [n for n, _ in keys] for output, keys in by_output.items()}
         states = find_states(model, self._tracer, calls, sequence, self.expected)

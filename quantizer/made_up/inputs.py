@@ -1,5 +1,6 @@
 """What each input of a model seems to be, and how to draw values for it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -32,7 +33,9 @@ PIXELS, NORMALIZED = (0.0, 255.0), ((0.0, 1.0), (-1.0, 1.0), (-2.0, 2.5))
 # under 1 if they take pixels, and by over 4 if not.
 MAX_SPREAD = 3.0
 ALIKE = 1.1  # Ranges that centre the first layer's outputs within this factor are all used.
-PROBES = 4
+PROBES, OPEN_LENGTH = 4, 64
+MAX_VALUES = 1 << 27  # Of one input. More would take gigabytes to draw.
+TYPES = ("FLOAT32", "FLOAT16", "FLOAT64", "BOOL", "UINT8", "INT8", "INT16", "INT32", "INT64")
 MAX_FEATURES = 256  # Wider inputs are no table of raw values.
 
 
@@ -45,16 +48,27 @@ class Maker:
     detail: str = ""
 
 
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """Files store 1 for a length that the caller chooses. For a batch that will do."""
+    pairs = enumerate(zip(tensor.shape, tensor.signature, strict=False))
+    opened = {axis for axis, (stored, given) in pairs if axis and (stored, given) == (1, -1)}
+    return tuple(OPEN_LENGTH if axis in opened else n for axis, n in enumerate(tensor.shape))
+
+
 def makers(model: Model, entry: Signature) -> list[Maker]:
     graph = model.subgraphs[entry.subgraph]
     states = {end for link in find_links(model) for end in link if isinstance(end, Tensor)}
     vocabularies = {t: min(table_sizes(t, graph), default=0) for _, t in entry.inputs}
-    texts = {t.shape for t, size in vocabularies.items() if size > MAX_TYPES}
+    texts = {shape_of(t) for t, size in vocabularies.items() if size > MAX_TYPES}
+
+    for name, tensor in entry.inputs:
+        if tensor.type not in TYPES or not 0 < math.prod(shape_of(tensor)) <= MAX_VALUES:
+            raise DataError(
+                f"the input {quoted(name)} is {tensor.type.lower()}{list(tensor.shape)}"
+            )
 
     def maker(name: str, tensor: Tensor) -> Maker:
-        shape, size = tensor.shape, vocabularies[tensor]
-        if tensor.type in ("STRING", "RESOURCE", "VARIANT"):
-            raise DataError(f"the input {quoted(name)} takes no numbers")
+        shape, size = shape_of(tensor), vocabularies[tensor]
         is_mask = "mask" in name.lower() or tensor.type == "BOOL"
         if is_mask and not (is_real(tensor) and len(shape) > 2):
             return Maker("", lambda _: np.ones(shape))
@@ -87,7 +101,7 @@ class _Probe:
     """Shows what the first layer behind an input makes of some values."""
 
     def __init__(self, model: Model, entry: Signature, tensor: Tensor) -> None:
-        self.model, self.entry, self.tensor = model, entry, tensor
+        self.model, self.entry, self.tensor, self.shape = model, entry, tensor, shape_of(tensor)
         self.layer: Op | None = None
         known, derived, is_affine = find_constants(model), {tensor}, True
         # A loop might never end on what is tried here, so the search stops at the first.
@@ -106,7 +120,7 @@ class _Probe:
     def values(self, wanted: Tensor, samples: Sequence[Array]) -> list[Array]:
         """With zeros for the other inputs, and without the layer's ReLU."""
         spool, inputs = Spool(), [tensor for _, tensor in self.entry.inputs]
-        zeros = {t: spool.park(from_real(np.zeros(t.shape), t)) for t in inputs}
+        zeros = {t: spool.park(from_real(np.zeros(shape_of(t)), t)) for t in inputs}
         feeds = (zeros | {self.tensor: spool.park(from_real(v, self.tensor))} for v in samples)
         calls = [Call(self.entry, tuple(map(own.__getitem__, inputs))) for own in feeds]
         sweep, op = Sweep(self.model, self.entry.subgraph, calls), self.layer
@@ -126,21 +140,21 @@ class _Probe:
 
 
 def _signal(probe: _Probe) -> Maker:
-    tensor, shape = probe.tensor, probe.tensor.shape
+    shape, size = probe.shape, math.prod(probe.shape)
     long = [length for length in shape if length >= MIN_SIDE]
     if len(shape) >= 3 and min(shape[-3:-1]) >= MIN_SIDE and shape[-1] in (1, 3, 4):
         return _pictures(probe, shape, lambda pictures: pictures)
     if len(shape) >= 3 and min(shape[-2:]) >= MIN_SIDE and shape[-3] == 3:
         last = (*shape[:-3], *shape[-2:], 3)
         return _pictures(probe, last, lambda pictures: np.moveaxis(pictures, -1, -3))
-    if len(long) == 1 and long[0] == tensor.size >= MIN_WAVE and not probe.is_dense:
-        return Maker("sounds", lambda rng: signals.sound(rng, tensor.size).reshape(shape))
+    if len(long) == 1 and long[0] == size >= MIN_WAVE and not probe.is_dense:
+        return Maker("sounds", lambda rng: signals.sound(rng, size).reshape(shape))
     return _noise(probe)
 
 
 def _pictures(probe: _Probe, shape: tuple[int, ...], arranged: Callable[[Array], Array]) -> Maker:
     def draw(rng: Random) -> Array:
-        count = probe.tensor.size // int(np.prod(shape[-3:]))
+        count = math.prod(shape[:-3])
         pictures = [signals.picture(rng, *shape[-3:]) for _ in range(count)]
         return arranged(np.reshape(pictures, shape))
 
@@ -172,7 +186,7 @@ def _pixel_ranges(probe: _Probe, draw: Callable[[Random], Array]) -> Sequence[Ra
 
 def _noise(probe: _Probe) -> Maker:
     """Its size changes only by orders of magnitude, since the layer tells no more than that."""
-    shape, rng = probe.tensor.shape, np.random.default_rng(0)
+    shape, rng = probe.shape, np.random.default_rng(0)
     if limits := real_range(probe.tensor) or (probe.tensor.type == "UINT8" and PIXELS):
         return Maker("noise", lambda rng: np.asarray(rng.uniform(*limits, shape)))
     centre, sizes = _undone_by_layer(probe)
@@ -186,7 +200,7 @@ def _noise(probe: _Probe) -> Maker:
 
 def _undone_by_layer(probe: _Probe) -> tuple[Array, Array]:
     """The means and sizes of raw features, as far as the way into a dense layer shows them."""
-    op, known, shape = probe.layer, find_constants(probe.model), probe.tensor.shape
+    op, known, shape = probe.layer, find_constants(probe.model), probe.shape
     weights = known.get(op.required(1)) if op and probe.is_dense else None
     if not (op and weights and weights.shape[1:] == shape[-1:] <= (MAX_FEATURES,)):
         return np.zeros(()), np.ones(())

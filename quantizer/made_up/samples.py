@@ -91,7 +91,7 @@ class _SampleMaker:
 
     def call(self, entry: Signature, values: Iterable[Array], is_series: bool = False) -> Call:
         pairs = zip((tensor for _, tensor in entry.inputs), values, strict=True)
-        typed = ((from_real(v, t).reshape(t.shape), t if is_series else None) for t, v in pairs)
+        typed = ((from_real(v, t), t if is_series else None) for t, v in pairs)
         return Call(entry, tuple(self.spool.park(*own) for own in typed))
 
     def add_signature(self, entry: Signature, to_fit: bool) -> None:
