@@ -31,7 +31,7 @@ setup(
         "tflite_quantizer": ["py.typed"],
         "tflite_quantizer.comparison": ["page.*"],
         "tflite_quantizer.recipes": ["*.json"],
-        "tflite_quantizer.targets": ["*.json", "tables/*.json"],
+        "tflite_quantizer.targets": ["*.json", "*/*.json"],
     },
     install_requires=[
         "absl-py>=2.0",

@@ -7,7 +7,7 @@ from tflite_quantizer.algorithms.activations.ranges import RANGE_METHODS
 from tflite_quantizer.ops.row import Fixed
 from tflite_quantizer.ops.table import OPS
 from tflite_quantizer.recipe import json_format, rule
-from tflite_quantizer.targets.profile import find_target
+from tflite_quantizer.targets.loading import find_target
 from tflite_quantizer.utils.modelfile.schema import OPERATORS
 
 OPS_INTRODUCTION = """\

@@ -11,6 +11,7 @@ _MODULES = {
     "calibration.recorder": "Recorder",
     "calibration.statistics": "Statistics",
     "comparison.api": "Comparison compare",
+    "firmware.exporter": "export",
     "packs.format": "PackError",
     "packs.packer": "pack",
     "packs.unpacker": "unpack",
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from tflite_quantizer.calibration.recorder import Recorder
     from tflite_quantizer.calibration.statistics import Statistics
     from tflite_quantizer.comparison.api import Comparison, compare
+    from tflite_quantizer.firmware.exporter import export
     from tflite_quantizer.packs.format import PackError
     from tflite_quantizer.packs.packer import pack
     from tflite_quantizer.packs.unpacker import unpack
@@ -64,5 +66,5 @@ __all__ = [
     "AccuracyError", "Comparison", "DataError", "ModelError", "OutputExistsError", "PackError",
     "ParamsGenerator", "Plan", "Quantizer", "QuantizerError", "QuantizerWarning", "RecipeError",
     "Recorder", "Result", "Rule", "Statistics", "TargetError", "UniformQuantParams",
-    "compare", "load_recipe", "pack", "recipe_names", "unpack",
+    "compare", "export", "load_recipe", "pack", "recipe_names", "unpack",
 ]  # fmt: skip

@@ -9,6 +9,7 @@ from tflite_quantizer.best import in_mode_of, spelt_out
 from tflite_quantizer.calibration.statistics import Statistics
 from tflite_quantizer.execution.gates import read_gates
 from tflite_quantizer.planning.draft import Request
+from tflite_quantizer.planning.io import GridsLike, Io
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.planning.plan import Plan
 from tflite_quantizer.recipe.loading import RecipeLike, Recipes, load_recipes
@@ -16,7 +17,7 @@ from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.result import Result
 from tflite_quantizer.sections import quantize_sections, rules_by_section
 from tflite_quantizer.source import Input, ModelLike, ModelSection, Source, open_input
-from tflite_quantizer.targets.profile import DEFAULT_TARGET, Target, find_target
+from tflite_quantizer.targets.loading import DEFAULT_TARGET, TargetLike, find_target
 from tflite_quantizer.utils.errors import (
     DataError,
     QuantizerError,
@@ -35,12 +36,12 @@ if TYPE_CHECKING:
 
 class Quantizer:
     """Quantizes a .tflite model or a .litertlm container, given as a path or as bytes, for one
-    target, such as cpu, npu or micro."""
+    target: a name such as cpu or micro, or the path of a profile."""
 
     def __init__(
         self,
         model: ModelLike | Source | Input,
-        target: str | Target = DEFAULT_TARGET,
+        target: TargetLike = DEFAULT_TARGET,
         *,
         threads: int | None = None,
     ) -> None:
@@ -58,6 +59,9 @@ class Quantizer:
         algorithm: str | None = None,
         ranges: str | None = None,
         io: str | None = None,
+        input_type: str | None = None,
+        output_type: str | None = None,
+        input_scale: GridsLike | None = None,
         tie: Iterable[Sequence[str]] = (),
         exact: bool = False,
         check: bool = True,
@@ -72,9 +76,12 @@ class Quantizer:
 
         `calibration` is sample inputs, of which the first `samples` are used, or their statistics.
         `algorithm` and `ranges` replace the weight algorithm and the range method of every rule.
-        `io` is the type of the model's inputs and outputs. `tie` lists groups of them, each as
-        "signature/name", that get the same parameters. `exact` turns off the choices made for
-        accuracy, speed or size, but never those that a kernel needs to be right.
+        `exact` turns off the choices made for accuracy, speed or size, but never those that a
+        kernel needs to be right.
+
+        `io` is the type of the model's inputs and outputs, and `input_type` and `output_type` that
+        of one side. `input_scale` is (scale, zero point), for all inputs or by name. `tie` lists
+        groups of inputs and outputs, each as "signature/name", that get the same parameters.
 
         The result is checked, and refused if it is badly damaged or misses one of the limits from
         `min_sqnr` on. Without samples some are made up. `check=False` skips the check.
@@ -85,9 +92,12 @@ class Quantizer:
         if gates and not check:
             raise QuantizerError("a quality floor needs the check; leave out --no-check (check=)")
         recipes, ties = self._recipes(recipe, algorithm, ranges), _ties(tie)
+        ends = Io.of(io, input_type, output_type, input_scale)
         with self._input.unchanged(), thread_limit(self._threads, uses_blas=True):
             requests = {
-                section: Request(section.source, self._target, rules, io, exact, ties, gates, check)
+                section: Request(
+                    section.source, self._target, rules, ends, exact, ties, gates, check
+                )
                 for section, rules in rules_by_section(self._input, recipes).items()
             }
             models = quantize_sections(
@@ -106,6 +116,10 @@ class Quantizer:
         metric: "Metric | None" = None,
         min_metric: float | None = None,
         samples: int | None = None,
+        io: str | None = None,
+        input_type: str | None = None,
+        output_type: str | None = None,
+        input_scale: GridsLike | None = None,
     ) -> Result:
         """The most accurate model within `max_size`, or the smallest that clears every floor.
 
@@ -119,9 +133,10 @@ class Quantizer:
             raise DataError("auto needs sample inputs, and calibration is None")
         floors = {"min_sqnr": min_sqnr, "min_agreement": min_agreement, "max_kl": max_kl}
         goal = Goal.of(max_size, **floors, min_metric=min_metric)
+        ends = Io.of(io, input_type, output_type, input_scale)
         with self._input.unchanged(), thread_limit(self._threads, uses_blas=True):
             shares = self._calibrations(calibration, samples)
-            result = auto(self._input, shares, self._target, goal, metric)
+            result = auto(self._input, shares, self._target, ends, goal, metric)
         return _flagged(replace(result, _threads=self._threads))
 
     def plan(

@@ -10,7 +10,7 @@ from tflite_quantizer.attempts import best_attempt, build_like, first_attempt
 from tflite_quantizer.calibration.calibrate import Calibration
 from tflite_quantizer.data.doubts import doubts, input_ranges
 from tflite_quantizer.data.samples import spread_over
-from tflite_quantizer.execution.check import MIN_SAMPLES, MIN_UNSEEN, Check, Checker
+from tflite_quantizer.execution.check import MIN_SAMPLES, MIN_UNSEEN, Check, Checker, calls_for
 from tflite_quantizer.execution.runtime import RunError
 from tflite_quantizer.execution.timing import Timing, timing
 from tflite_quantizer.pipeline import planner, start
@@ -37,7 +37,7 @@ EXACT = "--exact (exact=True in Python)"
 
 def run_checked(request: Request, calibration: Calibration) -> Draft:
     run = _Run(request, calibration)
-    real = () if calibration.made_up else run.calls
+    real = () if calibration.made_up else calibration.calls
     warnings = run.doubt(doubts(request.source.model, real))
     try:
         draft = run.finished(request)
@@ -66,7 +66,8 @@ def run_checked(request: Request, calibration: Calibration) -> Draft:
 
 class _Run:
     def __init__(self, request: Request, calibration: Calibration) -> None:
-        self.request, self.calibration, self.calls = request, calibration, calibration.calls
+        self.request, self.calibration = request, calibration
+        self.calls = calls_for(request.target, calibration.calls)
         made_up, model = calibration.made_up, request.source.model
         self.checker = Checker(model, request.target, self.calls, request.gates, made_up)
         self.uses_data = any(r.needs_data if made_up else r.uses_data for r in request.rules)

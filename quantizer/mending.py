@@ -9,6 +9,7 @@ from tflite_quantizer.attempts import MIN_GAIN_DB
 from tflite_quantizer.data.samples import Call
 from tflite_quantizer.execution.check import Check
 from tflite_quantizer.planning.draft import Draft, Request
+from tflite_quantizer.planning.interface import option
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.refusal import explain_refusal, worst_layers
 from tflite_quantizer.utils import text
@@ -19,7 +20,7 @@ from tflite_quantizer.utils.system import log
 Finish = Callable[[Request], Draft]
 """Gives the best checked model for a request."""
 
-WIDER_IO = ("int16", "float32")
+WIDER_IO = {"int16": 16, "float32": 32}
 # A few layers may leave the recipe to save a model, while the file stays near the size asked for.
 ROUNDS, MAX_GROWTH = 2, 1.5
 BLAMELESS_DB = 20  # A layer this far above the worst adds a hundredth of its error.
@@ -50,18 +51,30 @@ def _tried(finish: Finish, request: Request, what: str) -> Draft | None:
 def _with_wider_io(ruined: Draft, finish: Finish) -> Draft | None:
     """Perhaps only the integer inputs or outputs ruin it. If the user chose their type, the one
     that works is named and not taken."""
-    bits = min((given.bits for given in ruined.plan.interface.values()), default=32)
-    why = f"with {bits}-bit ones {_check(ruined).findings[0].describe()}"
-    for io in WIDER_IO[bits // 16 :]:
-        other = _tried(finish, replace(ruined.request, io=io), f"try {io} inputs and outputs")
-        if not other or _check(other).is_ruined:
+    request, bits = ruined.request, {"OUTPUT": 32, "INPUT": 32}
+    for (_, side, _), given in ruined.plan.interface.items():
+        bits[side] = min(bits[side], given.bits)
+    finding = _check(ruined).findings[0].describe()
+    for io, width in WIDER_IO.items():
+        narrow = [side for side in bits if bits[side] < width]
+        if width == 16 and request.target.fallback.fragile == "a8":
             continue
-        if not ruined.request.chooses_io:
-            return other.warned(f"the inputs and outputs are {io}, since {why}")
-        raise AccuracyError(
-            f"the model needs wider inputs or outputs, so none was written: {why}, which is badly "
-            f"damaged. --io {io} works (io={io!r} in Python), and --exact writes it all the same"
-        )
+        for sides in dict.fromkeys(
+            [*((side,) for side in narrow), *[tuple(narrow)] * bool(narrow)]
+        ):
+            what = " and ".join(f"{side.lower()}s" for side in reversed(sides))
+            wider = replace(request, io=request.io.with_type(io, sides))
+            other = _tried(finish, wider, f"try {io} {what}")
+            if not other or _check(other).is_ruined:
+                continue
+            why = f"with {min(bits[side] for side in sides)}-bit ones {finding}"
+            if not any(map(request.chooses_type_of, sides)) and wider.io.grids == request.io.grids:
+                return other.warned(f"the {what} are {io}, since {why}")
+            remedy = f"--io {io} (io={io!r} in Python)" if sides[1:] else option(sides[0], io)
+            raise AccuracyError(
+                f"the model needs wider {what}, so none was written: {why}, which is badly "
+                f"damaged. It works with {remedy}. --exact writes it all the same"
+            )
     return None
 
 

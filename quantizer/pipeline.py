@@ -82,6 +82,7 @@ PASSES = (
     Pass("passes.batch.correct_batches", lambda draft: draft.plan.target.reads_stored_shapes),
     Pass("passes.batch.pin_batch", lambda draft: draft.plan.target.fixed_shapes),
     Pass("passes.verifier.verify"),
+    Pass("passes.describing.describe"),
 )
 
 
@@ -96,16 +97,27 @@ def build(draft: Draft, passes: Sequence[Pass] = PASSES) -> Draft:
 
 
 def planner(request: Request, seen: Mapping[Tensor, Observed]) -> ParamsGenerator:
-    """For the source, or where speed counts for a tidied copy. `seen` is of the source."""
+    """For the source, or a copy that is tidied or has fixed shapes. `seen` is of the source."""
     model, rules = request.source.model, request.rules
     if seen:
         from tflite_quantizer.planning.unseen import anticipated  # Runs without data skip it.
 
         seen = anticipated(model, seen, request.exact)
+    if seen and request.target.reads_stored_shapes:
+        from tflite_quantizer.passes.shapes import with_fixed_shapes  # Likewise.
+
+        model, successors = with_fixed_shapes(model)
+        seen = _inherited(seen, successors)
     if request.target.costs and not request.exact and any(rule.is_wildcard for rule in rules):
         model, successors = tidied(model, {rule.operation for rule in rules})
-        seen = {new: seen[old] for old, new in successors.items() if old in seen} | dict(seen)
+        seen = _inherited(seen, successors)
     return ParamsGenerator(model, request.target, seen)
+
+
+def _inherited(
+    seen: Mapping[Tensor, Observed], successors: Mapping[Tensor, Tensor]
+) -> dict[Tensor, Observed]:
+    return {new: seen[old] for old, new in successors.items() if old in seen} | dict(seen)
 
 
 def start(request: Request, generator: ParamsGenerator, calls: "Sequence[Call]" = ()) -> Draft:

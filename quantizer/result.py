@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from tflite_quantizer.planning.plan import Plan
+from tflite_quantizer.planning.plan import Plan, Report
 from tflite_quantizer.planning.summary import summarize
 from tflite_quantizer.recipe.loading import DEFAULT_SECTION, Recipes, recipes_to_json
 from tflite_quantizer.source import Input, ModelSection, open_input
@@ -160,10 +160,12 @@ class Result:
             found |= self._trials.to_json() | {"recipe": self.recipe}
         if not self._input.container:
             report = self.plan.report
-            inputs = [{"name": i.name, "min": i.low, "max": i.high} for i in report.inputs]
-            check = report.check and report.check.to_json()
+            found |= _ends_json(report) | {"oldest_runtime": report.oldest_runtime}
             found["time"] = report.timing and asdict(report.timing)
-            return found | {"check": check, "inputs": inputs, "ops": self.plan.to_json()}
+            return found | {
+                "check": report.check and report.check.to_json(),
+                "ops": self.plan.to_json(),
+            }
         sections = {label: part.to_json() for label, part in self.sections.items()}
         ops = [{"section": label} | op for label, own in sections.items() for op in own.pop("ops")]
         return found | {"sections": sections, "copied": self.copied, "ops": ops}
@@ -191,3 +193,13 @@ class Result:
         if self._trials is None:
             raise QuantizerError("only a result of `auto` has trials; use `compare` for figures")
         return self._trials
+
+
+def _ends_json(report: Report) -> dict[str, list[dict[str, Any]]]:
+    """An input also has its range in the samples, if there were any."""
+    ranges = {seen.name: {"min": seen.low, "max": seen.high} for seen in report.inputs}
+    found: dict[str, list[dict[str, Any]]] = {"inputs": [], "outputs": []}
+    for end in report.ends:
+        seen = ranges.get(f"{end.signature}/{end.name}") or ranges.get(end.name, {})
+        found[f"{end.side}s"].append(end.to_json() | (seen if end.side == "input" else {}))
+    return found

@@ -1,13 +1,16 @@
 """Runs the pipeline on each model of an input. A bare model is a container of one section."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tflite_quantizer.best import spelt_out
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.draft import Draft, Request
+from tflite_quantizer.planning.io import Io
 from tflite_quantizer.planning.params_generator import ParamsGenerator
+from tflite_quantizer.planning.plan import Edge
 from tflite_quantizer.recipe.loading import DEFAULT_SECTION, Recipes, default_rules
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.result import Quantized
@@ -16,12 +19,14 @@ from tflite_quantizer.unsampled import run_unsampled
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.errors import (
     DataError,
+    ModelError,
     NothingToDoError,
     QuantizerError,
     RecipeError,
     UnfitError,
     unknown,
 )
+from tflite_quantizer.utils.graph.ends import ends
 from tflite_quantizer.utils.modelfile.writer import lay_out
 
 if TYPE_CHECKING:
@@ -51,6 +56,7 @@ def quantize_sections(
         try:
             is_spared = calibrations and section not in calibrations  # Gates hold for the others.
             request = replace(request, gates={}) if is_spared else request
+            request = replace(request, io=replace(request.io, floats=float_ends(given, section)))
             draft = _run(given, section, request, calibrations.get(section))
             models[section] = draft.plan, lay_out(draft.output)
         except NothingToDoError as error:
@@ -60,6 +66,35 @@ def quantize_sections(
     if not models:
         raise NothingToDoError("\n".join(idle))
     return models
+
+
+def float_ends(given: Input, section: ModelSection) -> dict[Edge, str]:
+    """The inputs and outputs whose type is not ours to change, and why."""
+    if not given.container:
+        return {}
+    edges = {
+        (index, side, position): tensor
+        for index, graph in enumerate(section.source.model.subgraphs)
+        for side, tensors in (("INPUT", graph.inputs), ("OUTPUT", graph.outputs))
+        for position, tensor in enumerate(tensors)
+    }
+    if given.container.is_for_engine:
+        return dict.fromkeys(edges, "the LiteRT-LM engine runs no container with other types")
+    theirs: dict[tuple[str, str], str] = {}
+    for other in (other for other in given.sections if other is not section):
+        with suppress(ModelError):  # A section that is only copied need not be readable.
+            theirs |= {(end.side, end.name): other.label for end in ends(other.source.model)}
+    opposite = {"input": "output", "output": "input"}
+    partners = {
+        end.tensor: label
+        for end in ends(section.source.model)
+        if (label := theirs.get((opposite[end.side], end.name)))
+    }
+    return {
+        edge: f"it passes to or from the section {text.quoted(partners[tensor])}"
+        for edge, tensor in edges.items()
+        if tensor in partners
+    }
 
 
 def run(request: Request, calibration: "Calibration | None", given: Input | None = None) -> Draft:
@@ -97,7 +132,7 @@ def _run(
             f"its recipe needs sample inputs, and there are none for {_listed(keys)}; pass them "
             "with --calibration (calibration= in Python), or map its type to another recipe"
         )
-    draft = run(replace(request, rules=tuple(map(_data_free, rules)), io=None, tie=()), None, given)
+    draft = run(replace(request, rules=tuple(map(_data_free, rules)), io=Io(), tie=()), None, given)
     warning = "it got no samples and holds only lookup tables, which were quantized without data"
     return draft.warned(warning) if work and is_static else draft
 

@@ -9,7 +9,7 @@ from tflite_quantizer.pipeline import build, planner, start
 from tflite_quantizer.planning.draft import Draft, Request
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.source import Input
-from tflite_quantizer.targets.profile import DEFAULT_TARGET, find_target
+from tflite_quantizer.targets.loading import DEFAULT_TARGET, find_target
 from tflite_quantizer.utils.errors import DataError, ModelError, QuantizerError, UnfitError
 from tflite_quantizer.utils.graph.ir import Model
 from tflite_quantizer.utils.system import log

@@ -39,8 +39,8 @@ def run(model, inputs, runtime="xnnpack", signature=None):
     if isinstance(inputs, dict):
         runner = interpreter(model, runtime).get_signature_runner(signature)
         given, taken = runner.get_input_details(), runner.get_output_details()
-        outputs = runner(**{name: _encode(x, given[name]) for name, x in inputs.items()})
-        return {name: _decode(y, taken[name]) for name, y in outputs.items()}
+        outputs = runner(**{name: encode(x, given[name]) for name, x in inputs.items()})
+        return {name: decode(y, taken[name]) for name, y in outputs.items()}
     inputs = inputs if isinstance(inputs, list) else [inputs]
     if runtime == "micro":
         return _run_micro(model, inputs)
@@ -51,9 +51,9 @@ def run(model, inputs, runtime="xnnpack", signature=None):
             loaded.resize_tensor_input(details["index"], np.shape(x))
     loaded.allocate_tensors()
     for x, details in pairs:
-        loaded.set_tensor(details["index"], _encode(x, details))
+        loaded.set_tensor(details["index"], encode(x, details))
     loaded.invoke()
-    return [_decode(loaded.get_tensor(d["index"]), d) for d in loaded.get_output_details()]
+    return [decode(loaded.get_tensor(d["index"]), d) for d in loaded.get_output_details()]
 
 
 def _run_micro(model, inputs):
@@ -61,10 +61,10 @@ def _run_micro(model, inputs):
 
     loaded = runtime.Interpreter.from_bytes(model, arena_size=1 << 23)
     for index, x in enumerate(inputs):
-        loaded.set_input(_encode(x, loaded.get_input_details(index)), index)
+        loaded.set_input(encode(x, loaded.get_input_details(index)), index)
     loaded.invoke()
     indices = range(len(unpack(model).subgraphs[0].outputs))
-    return [_decode(loaded.get_output(i), loaded.get_output_details(i)) for i in indices]
+    return [decode(loaded.get_output(i), loaded.get_output_details(i)) for i in indices]
 
 
 def _grid(details):
@@ -75,14 +75,14 @@ def _grid(details):
     return None
 
 
-def _encode(values, details):
+def encode(values, details):
     if grid := _grid(details):
         limits = np.iinfo(details["dtype"])
         values = np.clip(np.rint(values / grid[0]) + grid[1], limits.min, limits.max)
     return np.asarray(values, details["dtype"])
 
 
-def _decode(values, details):
+def decode(values, details):
     grid = _grid(details)
     return (values.astype(np.float32) - grid[1]) * grid[0] if grid else values
 

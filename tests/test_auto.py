@@ -81,6 +81,8 @@ def test_goals_that_cannot_be_met(goal, error, message):
 @pytest.mark.parametrize("target", ["cpu", "npu", "micro"])
 @pytest.mark.parametrize("goal", [{"min_sqnr": 18}, {"max_size": 30_000}], ids=["floor", "size"])
 def test_the_recipe_reproduces_the_model(target, goal, tmp_path):
+    if target == "npu" and "max_size" in goal:
+        goal = {"max_size": 34_000}  # There a 4-bit code takes a byte too.
     result = searched(target, **goal)
     result.save_recipe(path := tmp_path / "recipe.json")
     again = Quantizer(DIGITS, target).quantize(path, calibration=SAMPLES)

@@ -192,9 +192,9 @@ def offset():
 def test_an_output_that_int8_cannot_hold_is_wider_by_default(target):
     quantizer = Quantizer(offset(), target)
     assert fresh_db(offset(), quantizer.quantize(A8, calibration=X)) > 20
-    with pytest.raises(QuantizerError, match=r"--io (int16|float32) works") as refusal:
+    with pytest.raises(QuantizerError, match="It works with --output-type") as refusal:
         quantizer.quantize(A8, calibration=X, io="int8")
-    io = re.search(r"--io (\w+) works", str(refusal.value))[1]
+    io = re.search(r"--io (\w+) for both", str(refusal.value))[1]
     assert fresh_db(offset(), quantizer.quantize(A8, calibration=X, io=io)) > 20
 
 
@@ -341,4 +341,4 @@ def test_the_range_of_each_input_is_shown():
     result = Quantizer(stateful()).quantize(calibration={"x": ramp, "state": 2 - 5 * ramp})
     assert "Inputs in the samples: 'x' 0 to 1, 'state' -3 to 2" in result.summary()
     ranges = [{"name": "x", "min": 0, "max": 1}, {"name": "state", "min": -3, "max": 2}]
-    assert result.to_json()["inputs"] == ranges
+    assert [{k: seen[k] for k in ranges[0]} for seen in result.to_json()["inputs"]] == ranges

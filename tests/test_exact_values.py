@@ -23,7 +23,7 @@ from signal_helpers import (
 )
 from static_helpers import interface
 
-from tflite_quantizer import RecipeError, TargetError
+from tflite_quantizer import RecipeError
 
 
 def embedded(g, ids, rows=1000):
@@ -113,9 +113,9 @@ def test_class_numbers_are_exact_on_an_npu(form):
         assert np.abs(expected - actual).max() < 0.05
 
 
-def test_an_npu_refuses_a_cast_that_would_wrap_at_a_class_that_no_sample_showed():
-    with pytest.raises(TargetError, match="do not fit int8"):
-        planned(classifier(400), one_of(400, 0, 60), "npu")
+def test_a_cast_that_would_wrap_at_a_class_that_no_sample_showed_is_left_to_the_cpu():
+    result = planned(classifier(400), one_of(400, 0, 60), "npu")
+    assert worst(classifier(400), result, one_of(400, 0, 400)) == np.inf
 
 
 def test_few_classes_fit_an_int8_output_and_many_are_refused():

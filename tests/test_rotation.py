@@ -14,7 +14,7 @@ from tflite_quantizer import Quantizer, Rule, load_recipe, pipeline
 from tflite_quantizer.algorithms import tiling
 from tflite_quantizer.planning.draft import Request
 from tflite_quantizer.source import open_source
-from tflite_quantizer.targets.profile import find_target
+from tflite_quantizer.targets.loading import find_target
 from tflite_quantizer.utils.modelfile.writer import lay_out
 
 VALUES = ("plain", "grouped", "transposed", "biased", "exposed")

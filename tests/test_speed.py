@@ -12,7 +12,7 @@ from static_helpers import static
 
 from tflite_quantizer import Quantizer, Rule
 from tflite_quantizer.execution import timing
-from tflite_quantizer.targets.profile import find_target
+from tflite_quantizer.targets.loading import find_target
 from tflite_quantizer.utils.min_cut import Network
 
 f32 = np.float32

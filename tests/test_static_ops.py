@@ -10,7 +10,7 @@ from weight_models import WEIGHT_MODELS
 
 from tflite_quantizer import Quantizer, Rule
 from tflite_quantizer.ops.table import OPS
-from tflite_quantizer.targets.profile import find_target
+from tflite_quantizer.targets.loading import find_target
 
 INTEGER_OPS = [kind for kind, row in OPS.items() if row.a8 or row.a16]
 GRANULARITIES = {"t": "TENSORWISE", "c": "CHANNELWISE"}
@@ -110,6 +110,7 @@ def test_a_cast_makes_codes_where_float_is_ruled_out(variant):
         for bits in widths(kind, target)
         for weights in formats(kind, target, bits)
         if variant not in STAY_FLOAT[target] and not (target == "micro" and variant == "int64")
+        if not (target == "micro" and variant == "grouped" and (bits, weights[0]) != (8, "8"))
     ],
 )
 def test_an_op_with_weights(kind, variant, target, bits, weights):

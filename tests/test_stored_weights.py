@@ -370,7 +370,8 @@ def test_trained_grids_and_ranges_are_kept(target, kind, is_per_channel):
     model, scales = trained(kind, is_per_channel)
     result = planned(model, normal(1, 4, 4, 32), target)
     first, last = (op for op in ops(result.to_bytes()) if op.kind in (kind, "FULLY_CONNECTED"))
-    assert np.all(first.operands[1].quantization.scale == scales)
+    has_kernel = (target, kind, is_per_channel) != ("micro", "FULLY_CONNECTED", True)
+    assert np.all(first.operands[1].quantization.scale == scales) == has_kernel
     assert np.all(last.operands[1].quantization.scale == np.float32(0.009))
     for op, scale, zero_point in ((first, 0.05, 3), (last, 0.06, -7)):
         grid = op.operands[0].quantization

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import warnings
-from pathlib import Path
 
 import flatbuffers
 import numpy as np
@@ -21,7 +20,7 @@ from weight_models import WEIGHT_MODELS
 from tflite_quantizer import Quantizer, QuantizerWarning, RecipeError, Rule, TargetError
 from tflite_quantizer.ops.table import OPS
 from tflite_quantizer.planning.kernel_faults import FAULTS
-from tflite_quantizer.targets.profile import FOLDER, find_target, read_profile, target_names
+from tflite_quantizer.targets.loading import FOLDER, find_target, target_names
 from tflite_quantizer.utils.modelfile.schema import OPERATORS
 
 DIGITS = (MODELS / "digits.tflite").read_bytes()
@@ -60,7 +59,7 @@ def test_a_rule_may_name_the_inputs_or_the_outputs(target, rule, types):
 
 @pytest.mark.parametrize("target", ["cpu", "npu", "micro"])
 def test_a_profile_means_the_same_under_any_name(target, tmp_path):
-    copy = read_profile(Path(shutil.copy(FOLDER / f"{target}.json", tmp_path / "other.json")))
+    copy = shutil.copy(FOLDER / f"{target}.json", tmp_path / "other.json")
     recipes = [A8, A16, "static_wi4_ai8_gptq"]
     recipes += ["dynamic_wi8_afp32", "dynamic_wi4_afp32_hadamard"] * (target == "cpu")
     for recipe in recipes:
@@ -173,7 +172,9 @@ def test_micro_gets_float16_constants_of_float_ops_as_float32(target):
     g = Graph()
     offsets = g.op("DEQUANTIZE", [g.weights(16).astype(np.float16)], version=3)
     model = g.outputs(add(g, layer(g, g.input(ROWS)), offsets)).bytes()
-    result = static(model, [Rule.static(operation="FULLY_CONNECTED")], target=target)
+    result = static(
+        model, [Rule.static(8, "TENSORWISE", operation="FULLY_CONNECTED")], target=target
+    )
     assert_close(model, result, 28, samples_for(model)[0], MICRO)
 
 

@@ -80,7 +80,7 @@ def test_weight_only(kind, code, symmetric):
     rule = Rule.weight_only(bits, GRANULARITIES[code[1]], symmetric=symmetric, operation=kind)
     quantized = quantize(source(kind), rule)
     check_values(source(kind), rule)
-    version = {8: 5 if code[1] == "c" else 2, 4: 6, 2: 7}[bits]
+    version = {8: 5 if code[1] == "c" and "CONV" not in kind else 2, 4: 6, 2: 7}[bits]
     found = {(type_of(op.operands[0]), op.version) for op in ops(quantized)[:-1]}
     assert found == {(f"INT{bits}", version)}
     assert find(quantized, kind).version == find(source(kind), kind).version
@@ -142,7 +142,9 @@ def test_the_default_recipe_stays_on_xnnpack(kind):
 
 def test_depthwise_weights_become_float16_under_a_wildcard():
     quantized = Quantizer(source("DEPTHWISE_CONV_2D")).quantize().to_bytes()
-    assert type_of(find(quantized, "DEQUANTIZE").operands[0]) == "FLOAT16"
+    assert [type_of(op.operands[0]) for op in ops(quantized)[:-1]] == [
+        "FLOAT16"
+    ] * 2  # The bias too.
     assert_close(source("DEPTHWISE_CONV_2D"), quantized, 55)
 
 

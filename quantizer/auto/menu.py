@@ -67,25 +67,31 @@ class WeightGroup:
         return [decision.op for decision in self.decisions]
 
 
-def find_layers(plan: Plan, observed: Mapping[Tensor, Observed]) -> list[WeightGroup]:
+def find_layers(
+    plan: Plan, observed: Mapping[Tensor, Observed], is_static: bool
+) -> list[WeightGroup]:
     """The weight groups that have a choice of forms. `plan` must list every op with weights."""
     decisions = [d for d in plan.decisions if d.weights]
-    if not plan.target.is_static_only:
+    if not is_static:
         decisions = [d for d in decisions if not d.weights[0].constant.origin.quantization]
     keyed = ((d, [d.scope, *(weight.constant.storage for weight in d.weights)]) for d in decisions)
-    return [layer for group in connected(keyed) if (layer := _layer(group, plan.target, observed))]
+    layers = (_layer(group, plan.target, observed, is_static) for group in connected(keyed))
+    return list(filter(None, layers))
 
 
 def _layer(
-    decisions: Sequence[Decision], target: Target, observed: Mapping[Tensor, Observed]
+    decisions: Sequence[Decision],
+    target: Target,
+    observed: Mapping[Tensor, Observed],
+    is_static: bool,
 ) -> WeightGroup | None:
     weights = list({w.constant.storage: w for d in decisions for w in d.weights}.values())
     main = max(decisions, key=lambda d: (bool(source_of(d)), d.weights[0].constant.size))
     meter = _NoiseMeter(main, observed)
     probe_noise = max(meter.noise(PROBE), 1e-12)
     stored = sum(weight.constant.stored_bytes for weight in weights)
-    options = [] if target.is_static_only else [Option(None, stored, 0.0)]
-    for form in _allowed(decisions, target):
+    options = [] if is_static else [Option(None, stored, 0.0)]
+    for form in _allowed(decisions, target, is_static):
         nbytes = sum(weight.nbytes(form) for weight in weights)
         is_slow = (form.bits < 8 and form.mode == "weight_only") or any(
             f"w{form.bits}" in target.support(d.op.kind).slow for d in decisions
@@ -96,13 +102,14 @@ def _layer(
     return WeightGroup(tuple(decisions), tuple(options), probe_noise) if len(options) > 1 else None
 
 
-def _allowed(decisions: Sequence[Decision], target: Target) -> Iterator[Form]:
+def _allowed(decisions: Sequence[Decision], target: Target, is_static: bool) -> Iterator[Form]:
     has_four_bits = False
-    for form in _STATIC_FORMS if target.is_static_only else _FLOAT_INPUT_FORMS:
+    for form in _STATIC_FORMS if is_static else _FLOAT_INPUT_FORMS:
         is_spare = form.mode == "weight_only" and form.bits == 4 and has_four_bits
+        is_spare |= form.bits < 8 and not target.packs  # The file would be no smaller.
         if is_spare or any(forms.obstacle(d.op, d.weights, form, target) for d in decisions):
             continue
-        if not (form.is_float16 and any(forms.float16_loss(d.weights) for d in decisions)):
+        if not (form.is_float16 and any(forms.float16_loss(d) for d in decisions)):
             has_four_bits |= form.bits == 4
             yield form
 

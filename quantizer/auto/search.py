@@ -17,17 +17,16 @@ from tflite_quantizer.calibration.observation import observe
 from tflite_quantizer.comparison.trials import Trial
 from tflite_quantizer.data.doubts import doubts
 from tflite_quantizer.data.samples import Call
-from tflite_quantizer.execution.check import Checker, affordable
+from tflite_quantizer.execution.check import Checker, affordable, calls_for
 from tflite_quantizer.execution.evaluator import Evaluator
 from tflite_quantizer.execution.findings import CLOSE_DB, DAMAGED_DB
 from tflite_quantizer.execution.metrics import Metric
 from tflite_quantizer.execution.runtime import RunError
 from tflite_quantizer.ops.macs import macs
-from tflite_quantizer.pipeline import build, start
+from tflite_quantizer.pipeline import build, planner, start
 from tflite_quantizer.planning.draft import Request
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.planning.storage import count_readers
-from tflite_quantizer.planning.unseen import anticipated
 from tflite_quantizer.recipe.loading import load_recipe
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.recipe.scopes import Scopes
@@ -78,14 +77,14 @@ class Search:
         self, request: Request, calibration: Calibration, goal: Goal, metric: Metric | None
     ) -> None:
         self.request, self.calibration, self.goal = request, calibration, goal
-        model, self.allows_float = request.source.model, not request.target.is_static_only
-        self.calls, self.held_out = split(calibration.calls)
+        model, is_static = request.source.model, request.target.is_static_only
+        self.allows_float = not (is_static or request.io.has_integers)
+        self.calls, self.held_out = split(calls := calls_for(request.target, calibration.calls))
         if doubt := next(doubts(model, calibration.calls), None):
             raise DataError(doubt)
-        self.evaluator = Evaluator(model, self.held_out, metric=metric, sequence=calibration.calls)
+        self.evaluator = Evaluator(model, self.held_out, metric=metric, sequence=calls)
         self.checker = Checker(model, request.target, self.calls, {})
-        seen = anticipated(model, observe(model, self.calls)[0], exact=False)
-        self.generator = ParamsGenerator(model, request.target, seen)
+        self.generator = planner(request, observe(model, self.calls)[0])
         self.scopes = Scopes(model)
         self.trials: dict[tuple[Rule, ...], Trial | None] = {}
         self.base = None if self.allows_float else Rule.static()
@@ -191,7 +190,8 @@ class Search:
         readers.subtract(w.constant.storage for d in plan.decisions for w in d.weights)
         planned = (d for d in plan.decisions if d.form)
         free = (d for d in planned if not any(readers[w.constant.storage] for w in d.weights))
-        return menu.find_layers(replace(plan, decisions=tuple(free)), self.generator.bounds.seen)
+        plan = replace(plan, decisions=tuple(free))
+        return menu.find_layers(plan, self.generator.bounds.seen, not self.allows_float)
 
     def _sensitivities(self, layers: Sequence[WeightGroup]) -> dict[WeightGroup, float]:
         model = self.request.source.model

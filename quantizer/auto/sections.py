@@ -10,9 +10,10 @@ from tflite_quantizer.calibration.calibrate import Calibration
 from tflite_quantizer.comparison.trials import Trials
 from tflite_quantizer.execution.metrics import Metric
 from tflite_quantizer.planning.draft import Request
+from tflite_quantizer.planning.io import Io
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.result import Quantized, Result
-from tflite_quantizer.sections import quantize_sections
+from tflite_quantizer.sections import float_ends, quantize_sections
 from tflite_quantizer.source import Input, ModelSection
 from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils import text
@@ -25,6 +26,7 @@ def auto(
     given: Input,
     calibrations: Mapping[ModelSection, Calibration],
     target: Target,
+    io: Io,
     goal: Goal,
     metric: Metric | None,
 ) -> Result:
@@ -40,7 +42,8 @@ def auto(
     if goal.max_size and given.container:
         room = max(_room_for(main, given, models, goal.max_size), 1)
         goal, remark = replace(goal, max_size=room), f"; the other sections leave {text.size(room)}"
-    search = Search(Request(main.source, target, ()), calibrations[main], goal, metric)
+    io = replace(io, floats=float_ends(given, main))
+    search = Search(Request(main.source, target, (), io), calibrations[main], goal, metric)
     try:
         quantized, trial = search.run()
     except AccuracyError as error:

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_output(parser, "a file or folder (default: MODEL_auto beside the model)")
     options.add_target(parser)
     options.add_threads(parser)
+    options.add_io(parser)
     what = "a size for the best model, or a floor for the smallest"
     goals = parser.add_argument_group("goal", what)
     goals.add_argument("--max-size", metavar="80MB", help="1 MB is 10^6 bytes")
@@ -31,9 +32,11 @@ def run(arguments: argparse.Namespace) -> options.Output:
     output = options.output_path(arguments.output, arguments.model, "auto")
     recipe = output.with_suffix(".recipe.json")
     written = [path for path in (output, recipe, arguments.html) if path]
-    options.check_outputs(written, arguments.overwrite, [arguments.model, *arguments.calibration])
+    inputs = [arguments.model, arguments.target, *arguments.calibration]
+    options.check_outputs(written, arguments.overwrite, inputs)
     goal = options.keywords(arguments, "max_size", "min_sqnr", "min_agreement", "max_kl")
-    result = quantizer.auto(arguments.calibration, samples=arguments.samples, **goal)
+    settings = goal | options.io_keywords(arguments)
+    result = quantizer.auto(arguments.calibration, samples=arguments.samples, **settings)
     texts = {recipe: json.dumps(result.recipe, indent=2) + "\n"}
     texts |= {arguments.html: result.to_html()} if arguments.html else {}
     with ExitStack() as stack:  # No file takes its name before all are written.

@@ -20,6 +20,8 @@ COMMANDS = {
     "compare": "show what quantization did to the outputs, and which layers hurt",
     "inspect": "list a model's ops and scopes, or what a recipe would do to them",
     "recipes": "list the named recipes, or print one",
+    "targets": "list the targets, or print one's profile",
+    "export": "write a model as C source for firmware",
     "pack": "make a small download of a model, or of an update to one",
     "unpack": "turn a pack back into a model",
 }

@@ -16,6 +16,7 @@ from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.source import Input, Source, open_input
 from tflite_quantizer.utils import text
+from tflite_quantizer.utils.graph.ends import ends
 from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 from tflite_quantizer.utils.modelfile.container import KINDS
 
@@ -96,12 +97,18 @@ def _report(source: Source, plan: Plan | None, wanted: re.Pattern[str]) -> Json:
 
 
 def _interfaces(model: Model) -> list[Json]:
+    listed = ends(model)
+
+    def side(key: str | None, which: str) -> list[Json]:
+        own = (end for end in listed if (end.signature, end.side) == (key, which))
+        return [end.to_json() | {"description": end.describe()} for end in own]
+
     return [
         {
             "key": signature.key,
             "subgraph": signature.subgraph,
-            "inputs": [_tensor(name, tensor) for name, tensor in signature.inputs],
-            "outputs": [_tensor(name, tensor) for name, tensor in signature.outputs],
+            "inputs": side(signature.key, "input"),
+            "outputs": side(signature.key, "output"),
         }
         for signature in model.entry_points()
     ]
@@ -137,7 +144,7 @@ def _lines(report: Json, plan: Plan | None, full: bool) -> list[str]:
         key = signature["key"]
         lines += ["", f"Signature {text.quoted(key)}" if key else "No signature"]
         lines += text.table(
-            (side[:-1], text.shorten(tensor["name"]), _typed(tensor))
+            (side[:-1], text.shorten(tensor["name"]), tensor["description"])
             for side in ("inputs", "outputs")
             for tensor in signature[side]
         )

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tflite_quantizer.execution.gates import GATES, flag
-from tflite_quantizer.targets.profile import DEFAULT_TARGET, target_names
+from tflite_quantizer.planning.io import IO_TYPES
+from tflite_quantizer.targets.loading import DEFAULT_TARGET, target_names
 from tflite_quantizer.utils.errors import QuantizerError
 from tflite_quantizer.utils.system.files import StrPath, check_output
 
@@ -65,8 +66,35 @@ def add_recipe(parser: argparse.ArgumentParser, default: str | None) -> None:
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
-    names, what = "|".join(target_names()), "where it will run (default: %(default)s)"
-    parser.add_argument("--target", default=DEFAULT_TARGET, metavar=names, help=what)
+    what = f"where it will run: {', '.join(target_names())}, or a profile (default: %(default)s)"
+    parser.add_argument("--target", default=DEFAULT_TARGET, metavar="NAME|FILE", help=what)
+
+
+def add_io(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("inputs and outputs").add_argument
+    what = f"their type: {', '.join(IO_TYPES)} (default: integer for NPUs and micro, else float32)"
+    add("--io", metavar="TYPE", help=what)
+    add("--input-type", metavar="TYPE", help="that of the inputs alone")
+    add("--output-type", metavar="TYPE", help="that of the outputs alone")
+    what = "fix the grid of an integer input, such as 1/255,-128; repeat it for each name"
+    add("--input-scale", type=_grid, action="append", metavar="[NAME=]SCALE,ZERO", help=what)
+
+
+def _grid(word: str) -> tuple[str | None, tuple[float, float]]:
+    name, _, numbers = word.rpartition("=")
+    try:
+        scale, zero_point = numbers.split(",")
+        above, _, below = scale.partition("/")
+        return name or None, (float(above) / float(below or 1), float(zero_point))
+    except (ValueError, ZeroDivisionError):
+        raise argparse.ArgumentTypeError(
+            f"{word!r} is not like 0.5,-128 or image=1/255,0"
+        ) from None
+
+
+def io_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    grids = dict(arguments.input_scale or ())
+    return keywords(arguments, "io", "input_type", "output_type") | {"input_scale": grids}
 
 
 def add_calibration(parser: argparse.ArgumentParser, required: bool = False) -> None:

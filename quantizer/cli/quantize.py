@@ -6,9 +6,8 @@ from pathlib import Path
 from tflite_quantizer.algorithms.activations.ranges import RANGE_METHODS
 from tflite_quantizer.api import Quantizer
 from tflite_quantizer.cli import options
-from tflite_quantizer.planning.interface import IO_TYPES
 from tflite_quantizer.recipe.loading import DEFAULT_RECIPE, DEFAULT_STATIC_RECIPE
-from tflite_quantizer.targets.profile import find_target
+from tflite_quantizer.targets.loading import find_target
 from tflite_quantizer.utils.system.files import check_output
 from tflite_quantizer.utils.text import printable
 
@@ -20,39 +19,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_target(parser)
     options.add_calibration(parser)
     add = parser.add_argument
-    what = "the type of inputs and outputs (default: float32 on cpu, else integer)"
-    add("--io", metavar="|".join(IO_TYPES), help=what)
     what = "inputs and outputs that get the same parameters; repeat it for each group"
     add("--tie", nargs="+", action="append", default=[], metavar="SIGNATURE/NAME", help=what)
     what = f"how activation ranges are chosen: {', '.join(RANGE_METHODS)}"
     add("--ranges", metavar="METHOD", help=what)
     add("--no-check", dest="check", action="store_false", help="do not run the result to check it")
     options.add_threads(parser)
+    options.add_io(parser)
     options.add_gates(parser)
 
 
 def run(arguments: argparse.Namespace) -> options.Output:
-    quantizer = Quantizer(arguments.model, arguments.target, threads=arguments.threads)
-    recipe = (
-        find_target(arguments.target).default_recipe
-        if arguments.recipe is None
-        else arguments.recipe
-    )
+    target = find_target(arguments.target)
+    quantizer = Quantizer(arguments.model, target, threads=arguments.threads)
+    recipe = target.default_recipe if arguments.recipe is None else arguments.recipe
     output = options.output_path(arguments.output, arguments.model, Path(recipe).stem)
-    inputs = [arguments.model, recipe, *(arguments.calibration or ())]
+    inputs = [arguments.model, recipe, arguments.target, *(arguments.calibration or ())]
     check_output(output, arguments.overwrite, inputs)
     names = (
         "calibration",
         "samples",
         "algorithm",
         "ranges",
-        "io",
         "tie",
         "exact",
         "check",
         *options.GATE_NAMES,
     )
-    result = quantizer.quantize(recipe, **options.keywords(arguments, *names))
+    settings = options.keywords(arguments, *names) | options.io_keywords(arguments)
+    result = quantizer.quantize(recipe, **settings)
     result.save(output, arguments.overwrite)
     if arguments.json:
         return {"output": str(output), **result.to_json()}

@@ -124,9 +124,7 @@ class Checker:
         self, model: Model, target: Target, calls: Sequence[Call], gates: Gates, made_up: str = ""
     ) -> None:
         self.model, self.target, self.gates, self.made_up = model, target, gates, made_up
-        self._sequence = _at_stored_batch(calls) if target.reads_stored_shapes else calls
-        self._originals = dict(zip(map(id, self._sequence), map(id, calls), strict=True))
-        self._all = calls
+        self._sequence = calls
         self._evaluator: Evaluator | None = None
         self.calls: Sequence[Call] = ()
 
@@ -138,7 +136,7 @@ class Checker:
             with log.step(f"run the float model on {len(self.calls)} samples"):
                 self._evaluator = Evaluator(self.model, self.calls, sequence=self._sequence)
         known = set(map(id, seen))
-        unseen = {n for n, c in enumerate(self.calls) if self._originals[id(c)] not in known}
+        unseen = {n for n, c in enumerate(self.calls) if id(c) not in known}
         return self._check(quantized, None, len(self.calls), unseen)
 
     def check_with(
@@ -151,7 +149,7 @@ class Checker:
                 return rehearsed
             check = self._check(finished, as_shipped, 2, ())
             return check if check.quality_db < DAMAGED_DB / 2 else rehearsed
-        check = self.check(finished, self._all)
+        check = self.check(finished, self._sequence)
         if check.fails or check.margin_db <= to_beat or not (rehearsed := rehearse()):
             return check
         return replace(rehearsed, margin_db=min(check.margin_db, rehearsed.margin_db + UNSEEN_DB))
@@ -225,8 +223,8 @@ def _margin(score: Score) -> float:
     return min([score.quality_db + SPARE_DB, *(output.sqnr_db for output in signals)])
 
 
-def _at_stored_batch(calls: Sequence[Call]) -> list[Call]:
-    """For a target that pins an open batch: larger batches are cut to the stored size."""
+def calls_for(target: Target, calls: Sequence[Call]) -> Sequence[Call]:
+    """Where the target goes by the stored batch size, larger batches are cut to it."""
     spool = Spool()
 
     def cut(call: Call) -> Call:
@@ -236,4 +234,6 @@ def _at_stored_batch(calls: Sequence[Call]) -> list[Call]:
                 feeds[at] = spool.park(feeds[at].load()[: tensor.shape[0]])
         return replace(call, feeds=tuple(feeds))
 
+    if not target.reads_stored_shapes:
+        return calls
     return [call if call.has_stored_shapes else cut(call) for call in calls]

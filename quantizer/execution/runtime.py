@@ -141,9 +141,9 @@ def micro_runtime() -> Any:
 class MicroRunner:
     """The main subgraph on TFLite Micro's reference kernels, which abort on some models."""
 
-    def __init__(self, content: bytes, model: Model) -> None:
+    def __init__(self, content: bytes, model: Model, arena: int | None = None) -> None:
         computed = sum(8 * tensor.size + 256 for tensor in model.tensors() if tensor.data is None)
-        arena = min(2 * len(content) + computed + (1 << 20), 1 << 30)
+        arena = arena or min(2 * len(content) + computed + (1 << 20), 1 << 30)
         self._interpreter = micro_runtime().Interpreter.from_bytes(content, arena_size=arena)
         self._outputs = range(len(model.subgraphs[0].outputs))
 

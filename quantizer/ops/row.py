@@ -64,7 +64,7 @@ class OpRow:
     a8: int | None = None  # The op version for int8 activations, or None without that kernel.
     a16: int | None = None
     weights: Weights | None = None
-    versions: Mapping[str, int] = field(default_factory=dict)  # By feature: see `versions.py`.
+    versions: Mapping[str, int] = field(default_factory=dict)  # By use: see `targets/versions.py`.
     # Which of the input scales sets a floor under the output's. Kernels overflow below it.
     floor: Literal["largest", "product", "square"] | None = None
 

@@ -13,6 +13,7 @@ from tflite_quantizer.utils.graph.ir import Op
 from tflite_quantizer.utils.limits import MAX_LIST
 
 NO_ACTIVATION, RELU, RELU_N1_TO_1, RELU6, TANH = range(5)  # Values of fused_activation_function.
+ACTIVATION_OPS = {RELU: "RELU", RELU_N1_TO_1: "RELU_N1_TO_1", RELU6: "RELU6", TANH: "TANH"}
 SAME_PADDING, VALID_PADDING = range(2)
 
 MANY = MAX_LIST
@@ -56,7 +57,7 @@ OPS: dict[str, OpRow] = {
         options="FullyConnectedOptions",
         weights=Weights("dense", _kernels("8t 8c 4t 4c 2t 2c 4b", "8t 8c 4t 4c 2c", INT8_INT4),
                         bias=2),
-        versions={"dynamic": 9, "dynamic c": 12, "dynamic b": 12, "dynamic w4": 10, "a8 w4": 10,
+        versions={"dynamic": 9, "dynamic c": 12, "dynamic b": 14, "dynamic w4": 10, "a8 w4": 10,
                   "a16 w4": 13, "w2": 14}),
     "CONV_2D": conv(a8=3, a16=8, fuses=True, versions={"dynamic": 2, "dynamic c": 5, "w4": 7},
         weights=Weights("convolution", _kernels(*[INT8_INT4] * 3), bias=2, needs_bias=True)),

@@ -22,5 +22,7 @@ def solve_scales(draft: Draft) -> Draft:
         interface[graph.inputs[position] if side == "INPUT" else (graph, position)] = activations
     check_interface(interface, bounds)
     links = find_links(plan.model, draft.request.tie)
-    formats = scales.solve(plan.decisions, bounds, interface, links, draft.generator.guards(True))
+    grids = {plan.model.subgraphs[i].inputs[at]: grid for (i, _, at), grid in plan.grids.items()}
+    guards = draft.generator.guards(is_static=True)
+    formats = scales.solve(plan.decisions, bounds, interface, grids, links, guards)
     return replace(draft, formats=formats).warned(*starved_inputs(plan, bounds))

@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from tflite_quantizer.ops.constants import integers
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.draft import Draft
@@ -18,8 +16,6 @@ _BATCH_FACTORS: dict[str, Callable[[list[int]], float]] = {
     "BATCH_TO_SPACE_ND": lambda blocks: 1 / math.prod(blocks),
     "TILE": lambda repeats: repeats[0],
 }
-# The operand that spells out the result's shape, which Keras computes from the batch.
-_SHAPE_OPERANDS = {"RESHAPE": 1, "TRANSPOSE_CONV": 0}
 
 
 def correct_batches(draft: Draft) -> Draft:
@@ -63,15 +59,7 @@ def pin_batch(draft: Draft) -> Draft:
     if not all(_stored_shape_holds(op) for op in model.ops() if new.keys() & op.outputs):
         return draft
     editor.swapped |= new
-    from_shapes: set[Tensor | None] = set()
-    for op in model.ops():
-        computed = {tensor for tensor in op.operands if tensor.data is None}
-        if op.kind == "SHAPE" or (computed and computed <= from_shapes):
-            from_shapes.update(op.outputs)
-        if op.kind in _SHAPE_OPERANDS and op.operand(at := _SHAPE_OPERANDS[op.kind]) in from_shapes:
-            shape = np.array(op.outputs[0].shape, "<i4")
-            editor.set_operand(op, at, Tensor(op.required(at).name, "INT32", shape.shape, shape))
-    pinned = editor.finish(lambda op: op.outputs and from_shapes.issuperset(op.outputs))
+    pinned = editor.finish(lambda op: False)
     warning = f"{draft.plan.target.name} needs fixed shapes, so the batch keeps its stored size"
     return replace(draft, output=pinned).warned(warning)
 

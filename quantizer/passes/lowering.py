@@ -70,6 +70,12 @@ def _hard_swish(op: Op, editor: Editor) -> list[Op]:
     return [shift, _product(x, gate, sixfold), _product(sixfold, sixth, result)]
 
 
+def _leaky_relu(op: Op, editor: Editor) -> list[Op]:
+    x, (result,) = op.required(0), op.outputs
+    slopes = np.full(x.shape[-1:], op.options.get("alpha", 0), np.float32)
+    return [Op("PRELU", (x, editor.constant(result, "slopes", slopes)), (result,))]
+
+
 def _logarithm(op: Op, editor: Editor) -> list[Op]:
     """log(max(x, t)) + log(min(x, t) / t), so that small values get a table of their own."""
     x, (result,) = op.required(0), op.outputs
@@ -98,4 +104,5 @@ _SPELLINGS: dict[str, Callable[[Op, Editor], list[Op]]] = {
     "SQUARE": _square,
     "SQUARED_DIFFERENCE": _squared_difference,
     "HARD_SWISH": _hard_swish,
+    "LEAKY_RELU": _leaky_relu,
 }

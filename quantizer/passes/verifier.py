@@ -5,7 +5,7 @@ It looks at the graph alone, so it also catches the planner's own mistakes.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 
 from tflite_quantizer.ops.row import Fixed
 from tflite_quantizer.ops.table import row_of
@@ -20,6 +20,7 @@ from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.errors import NothingToDoError, TargetError
 from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
+from tflite_quantizer.utils.grouping import group_by
 
 # How many output steps one step of the inputs may make. The planner stays well below.
 GAIN_LIMITS = {"largest": 256.0, "product": 256.0, "square": 2.0**12}
@@ -35,13 +36,11 @@ def verify(draft: Draft) -> Draft:
         if op.position is None or (decision and decision.form):  # Added or changed by a pass.
             for problem in _kernel_problems(op, model, target):
                 problems[f"{problem}, which is a fault in tflite-quantizer"].append(op)
-        if blocker := _blocker(op, target, decision):
+        if blocker := _blocker(op, target, decision, op.identity in plan.on_host):
             problems[blocker].append(op)
     for ops in _disagreeing_variables(model):
         problems["they give one variable different formats"] += ops
-    if problems:
-        lines = [f"  {_named(ops)}: {problem}" for problem, ops in problems.items()]
-        raise TargetError("\n".join([f"the model would not be right on {target.name}:", *lines]))
+    _refuse(problems, target)
     if not any(decision.form for decision in plan.decisions):
         reasons = by_reason(plan.decisions) or ["  the model has no op with constant float weights"]
         idle = [f"  {warning}" for warning in plan.warnings] if plan.decisions else []
@@ -51,6 +50,18 @@ def verify(draft: Draft) -> Draft:
         names = ", ".join(sorted(map(text.quoted, custom)))
         return draft.warned(f"the application must register the custom ops {names}")
     return draft
+
+
+def verify_file(model: Model, target: Target) -> None:
+    """For a finished model from anywhere."""
+    problems = group_by(model.ops(), lambda op: _blocker(op, target, None, on_host=False))
+    _refuse({problem: ops for problem, ops in problems.items() if problem}, target)
+
+
+def _refuse(problems: Mapping[str, list[Op]], target: Target) -> None:
+    if problems:
+        lines = [f"  {_named(ops)}: {problem}" for problem, ops in problems.items()]
+        raise TargetError("\n".join([f"the model would not be right on {target.name}:", *lines]))
 
 
 def _named(ops: list[Op]) -> str:
@@ -63,18 +74,19 @@ def _named(ops: list[Op]) -> str:
     )
 
 
-def _blocker(op: Op, target: Target, decision: Decision | None) -> str | None:
+def _blocker(op: Op, target: Target, decision: Decision | None, on_host: bool) -> str | None:
     """Why the target cannot run the op as it now is."""
     row, name = row_of(op), target.name
     support = target.support("FLEX" if op.label.startswith("Flex") else op.kind)
     left = decision if decision and not decision.form else None
     if not support.modes:
         return f"{name} lacks this op"
-    if "float" not in support.modes and any(map(_is_float, (*op.operands, *op.outputs))):
+    may_be_float = "float" in support.modes or on_host or (left and left.reason is Reason.EXCLUDED)
+    if not may_be_float and any(map(_is_float, (*op.operands, *op.outputs))):
         return f"it would run in float ({(left and left.note) or 'no static rule covers it'})"
     if left and left.reason is Reason.NO_KERNEL and "float" not in target.fallback.with_weights:
         return f"{left.note}; use a static recipe"
-    if target.fixed_shapes:
+    if target.fixed_shapes and not (on_host or op.kind in ("QUANTIZE", "DEQUANTIZE")):
         shape = None if row.shape_operand is None else op.operand(row.shape_operand)
         if (shape and shape.data is None and shape.size) or any(
             -1 in t.signature for t in (*op.operands, *op.outputs)

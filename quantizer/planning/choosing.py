@@ -10,6 +10,7 @@ from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.planning.flow import is_layer
 from tflite_quantizer.planning.formats import is_conversion
 from tflite_quantizer.planning.guards import WEIGHT_MODES
+from tflite_quantizer.planning.kernel_faults import named_fault
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.planning.scales import data_ports
@@ -80,6 +81,8 @@ class Chooser:
             reason = guard if guard is Reason.BEYOND_INT8 else reason
             fragile = self.fragile.get(op.identity) if self.is_free(rule) and not reason else None
             fragile = fragile or (None if reason else guard)
+            if fragile and self.target.fallback.fragile == "a8":
+                return self._formed(decision, form, None).wanting(fragile)
             if fragile and self.target.fallback.fragile == "a16":
                 widened = self._formed(decision, forms.with_int16(form), fragile)
                 if widened.form and widened.form.kernel != form.kernel:
@@ -115,6 +118,10 @@ class Chooser:
         elif mode == "weight_only" and not form.is_float16 and is_layer(op):
             bits = 8 if form.block_size or guard is Reason.MAGNIFIED else form.bits
             kept = replace(kept, mode="weight_only", bits=max(bits, form.bits), block=PER_CHANNEL)
+            is_settled = form.mode == "weight_only" or weights[0].trained_scales(kept) is not None
+            if not is_settled and (safe := self._on_floats(op, kept)) != kept:
+                # Once its columns are even, its inputs round as well as any layer's.
+                kept = replace(kept, mode="dynamic") if guard is Reason.RESCALED else safe
         if self.target.is_static_only and forms.obstacle(op, weights, kept, self.target):
             return decision.becomes(None, guard)
         if guard is Reason.RESCALED and weights[0].trained_scales(kept) is not None:
@@ -122,6 +129,16 @@ class Chooser:
         return self._formed(
             decision, kept, guard if kept != form or guard is Reason.RESCALED else None
         )
+
+    def _fault_elsewhere(self, op: Op, form: Form) -> Reason | None:
+        """On the other device on which apps run the same file."""
+        other = self.target.also_on
+        return named_fault(op, form, other) if other and row_of(op).use != "lookup" else None
+
+    def _on_floats(self, op: Op, form: Form) -> Form:
+        """A weight-only form of the planner's own choosing, or float16 where that is safer."""
+        is_wrong = named_fault(op, form, self.target) or self._fault_elsewhere(op, form)
+        return FLOAT16 if is_wrong else form
 
     def _static_obstacle(self, decision: Decision, composite: Decision | None) -> Reason | None:
         """What keeps an op's activations float, other than a missing kernel."""
@@ -169,12 +186,17 @@ class Chooser:
         rule = self.matcher.rules[decision.rule]
         if weights and max(weight.constant.size for weight in weights) < rule.min_weight_elements:
             return decision.becomes(None, Reason.FEW_WEIGHTS, least=rule.min_weight_elements)
-        preference = None
+        form, preference = forms.as_stored(form, target), None
         if self.is_free(rule):
             form, preference = forms.preferred_form(op, weights, form, target)
             is_plain = form.mode == "dynamic" and form.bits == 8 and weights
             if is_plain and self.speeds.is_narrow(decision):
-                form, preference = replace(form, mode="weight_only"), Reason.NARROW
+                form, preference = (
+                    self._on_floats(op, replace(form, mode="weight_only")),
+                    Reason.NARROW,
+                )
+            elif is_plain and (fault := self._fault_elsewhere(op, form)):
+                form, preference = replace(form, mode="weight_only"), fault
         form = forms.adapted_form(op, weights, form, target)
         nearest, obstacle = forms.nearest_form(op, weights, form, target)
         facts = forms.facts(form, target) if obstacle else {}
@@ -186,7 +208,7 @@ class Chooser:
                 f"{quoted(decision.scope)}: {obstacle.value.format(**facts)}. {remedy} the "
                 "operation '*' to get the nearest safe form"
             )
-        if nearest and nearest.is_float16 and (loss := forms.float16_loss(weights)):
+        if nearest and nearest.is_float16 and (loss := forms.float16_loss(decision)):
             return decision.becomes(None, loss)
         if nearest and not nearest.activations and weights[0].constant.origin.quantization:
             return decision.becomes(None, Reason.QUANTIZED)

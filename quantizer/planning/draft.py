@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.planning.fitted import Fitted
 from tflite_quantizer.planning.formats import Formats
+from tflite_quantizer.planning.io import Io
 from tflite_quantizer.planning.params_generator import ParamsGenerator
 from tflite_quantizer.planning.plan import Plan
 from tflite_quantizer.planning.reasons import Reason
@@ -25,15 +26,14 @@ class Request:
     source: Source
     target: Target
     rules: tuple[Rule, ...]
-    io: str | None = None
+    io: Io = field(default_factory=Io)
     exact: bool = False
     tie: tuple[tuple[str, ...], ...] = ()
     gates: Mapping[str, float] = field(default_factory=dict)  # Limits on the check's figures.
     check: bool = True
 
-    @property
-    def chooses_io(self) -> bool:
-        return bool(self.io) or any(rule.operation in ("INPUT", "OUTPUT") for rule in self.rules)
+    def chooses_type_of(self, side: str) -> bool:
+        return bool(self.io.types[side]) or any(rule.operation == side for rule in self.rules)
 
 
 class RejectedError(Exception):

@@ -14,11 +14,13 @@ from tflite_quantizer.algorithms.grid import (
     PER_TENSOR,
 )
 from tflite_quantizer.ops.table import row_of
-from tflite_quantizer.planning.kernel_faults import kernel_fault
+from tflite_quantizer.planning.kernel_faults import kernel_fault, named_fault
+from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.planning.weights import Weight
 from tflite_quantizer.recipe.rule import BLOCK_SIZES, FLOAT16, WEIGHT_BITS, Form, Mode
 from tflite_quantizer.targets.profile import Target
+from tflite_quantizer.targets.versions import first_release, release_for, releases
 from tflite_quantizer.utils.graph.ir import Op
 
 MODES: dict[str, Mode] = {"dynamic": "dynamic", "weight_only": "weight_only"}
@@ -32,6 +34,10 @@ def obstacle(op: Op, weights: Sequence[Weight], form: Form, target: Target) -> R
         return reason
     if weights and op.outputs[0].type != "FLOAT32" and form.mode != "dynamic":
         return Reason.NOT_FLOAT32
+    if reason := named_fault(op, form, target):
+        return reason
+    if _is_too_new(op, bool(weights), form, target):
+        return Reason.TOO_NEW
     if form.activations:
         return kernel_fault(op, weights, form, target)
     layout = row_of(op).weights
@@ -51,6 +57,14 @@ def obstacle(op: Op, weights: Sequence[Weight], form: Form, target: Target) -> R
         if layout.is_table and weight.constant.size // weight.channels * form.bits % 8:
             return Reason.PARTIAL_BYTES
     return None
+
+
+def _is_too_new(op: Op, has_weights: bool, form: Form, target: Target) -> bool:
+    """Than the target's oldest release, and than what the float op needs."""
+    if not target.oldest_release or (form.activations and not row_of(op).scale):
+        return False
+    oldest = max(releases()[target.oldest_release], first_release(op.kind, op.version))
+    return release_for(op, form, has_weights) > oldest
 
 
 @cache
@@ -79,6 +93,10 @@ def facts(form: Form, target: Target) -> dict[str, object]:
     return {**named, "type": width, "bits": form.bits, "block": form.block_size}
 
 
+def as_stored(form: Form, target: Target) -> Form:
+    return form if target.packs else replace(form, unpacked=True)
+
+
 def with_int16(form: Form) -> Form:
     assert form.activations
     return replace(form, activations=replace(form.activations, bits=16, symmetric=True))
@@ -98,7 +116,7 @@ def _weight_variants(form: Form) -> Iterator[Form]:
     if form.block_size:  # Whole channels at 4 bits are far worse than blocks.
         form, widths = replace(form, bits=8, block=PER_CHANNEL), [8]
     for bits in widths:
-        for block in (form.block, PER_TENSOR):
+        for block in (form.block, PER_TENSOR, PER_CHANNEL):
             symmetric = form.symmetric or form.mode != "weight_only"
             yield replace(form, bits=bits, block=block, symmetric=symmetric)
 
@@ -183,9 +201,12 @@ def with_full_range(op: Op, form: Form) -> Form:
     return replace(form, full_range=bool(is_safe))
 
 
-def float16_loss(weights: Sequence[Weight]) -> Reason | None:
-    """Why these weights must not become float16, if so."""
-    for weight in weights:
+def float16_loss(decision: Decision) -> Reason | None:
+    """Why the op's weights must not become float16, if so. A filter's bias goes with it."""
+    bias = decision.bias if row_of(decision.op).is_convolution else None
+    if bias and max(map(abs, bias.extent())) > float16.MAX:
+        return Reason.BEYOND_FLOAT16
+    for weight in decision.weights:
         peak = weight.peak()
         if weight.constant.origin.type != "FLOAT32":
             return Reason.HALF_ALREADY

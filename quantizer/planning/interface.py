@@ -1,28 +1,23 @@
 """The types of a model's own inputs and outputs."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tflite_quantizer.planning.bounds import INT16_HEADROOM, Bounds
 from tflite_quantizer.planning.formats import Formats
 from tflite_quantizer.planning.guards import INT16_MAX, Guards
+from tflite_quantizer.planning.io import IO_TYPES, Io
 from tflite_quantizer.planning.plan import Decision, Edge, Plan
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.recipe.matching import Matcher, scope_of
-from tflite_quantizer.recipe.rule import ANY_OP, Activations, spelt
+from tflite_quantizer.recipe.rule import ANY_OP, Activations
 from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils.errors import DataError, RecipeError
 from tflite_quantizer.utils.graph.ir import Model, Op, Port, Tensor
 from tflite_quantizer.utils.grouping import group_by
 from tflite_quantizer.utils.text import quoted
 
-IO_TYPES = {
-    "float32": None,
-    "int8": Activations(8),
-    "uint8": Activations(8, signed=False),
-    "int16": Activations(16, symmetric=True),
-}
 NEVER_INTEGERS = {
     ("INPUT", Reason.IDS),
     ("OUTPUT", Reason.ACCUMULATES),
@@ -33,32 +28,50 @@ MIN_LEVELS = 4  # Of each part of an output, such as the scores beside boxes.
 
 
 def integer_interface(
-    model: Model, decisions: Sequence[Decision], matcher: Matcher, target: Target, io: str | None
-) -> tuple[dict[Edge, Activations], set[int]]:
-    """The inputs and outputs that become integers, and the rules that had a say.
+    model: Model,
+    decisions: Sequence[Decision],
+    matcher: Matcher,
+    target: Target,
+    io: Io,
+    on_host: Container[Op],
+) -> tuple[dict[Edge, Activations], dict[str, set[int]]]:
+    """The inputs and outputs that become integers, and for each side the rules that had a say.
 
     `io` comes first, then a rule that names INPUT or OUTPUT, then the target's default.
     """
-    static = [(d.op, d.form.activations) for d in decisions if d.form and d.form.activations]
-    if io and IO_TYPES[io := spelt(io, IO_TYPES, "io type")] and not static:
-        raise RecipeError(f"{io} inputs and outputs need a static recipe, such as static_wi8_ai8")
-    near = {tensor: given for op, given in static for tensor in (*op.operands, *op.outputs)}
-    usual = static[0][1] if static else None
+    near: dict[Tensor, Activations] = {}
+    for d in decisions:
+        asked = matcher.rules[d.rule].form if d.rule is not None else None
+        if d.form and d.form.activations and asked and asked.activations:
+            # An input has the recipe's width, even if the op that reads it got more bits.
+            is_widened = d.form.activations.bits > asked.activations.bits
+            read = asked.activations if is_widened else d.form.activations
+            near.update((tensor, read) for tensor in d.op.operands if tensor not in near)
+            near.update((tensor, d.form.activations) for tensor in d.op.outputs)
+    usual = next(iter(near.values()), None)
+    if io.has_integers and not usual:
+        raise RecipeError("integer inputs and outputs need a static recipe, such as static_wi8_ai8")
+    hosted = {t for op in model.ops() if op in on_host for t in (*op.operands, *op.outputs)}
     chosen: dict[Edge, Activations] = {}
-    winners = set()
+    winners: dict[str, set[int]] = {side: set() for side in io.types}
     for index in dict.fromkeys(entry.subgraph for entry in model.entry_points()):
         graph = model.subgraphs[index]
         for side, tensors in (("INPUT", graph.inputs), ("OUTPUT", graph.outputs)):
             matches = matcher.matches(side, scope_of(tensors))
             named = next((m for m in matches if matcher.rules[m].operation != ANY_OP), None)
             for position, tensor in enumerate(tensors):
-                given = near.get(tensor, usual) if target.io == "integer" else None
-                if io:
-                    given = IO_TYPES[io]
+                is_integer = target.io == "integer" and tensor not in hosted
+                given = near.get(tensor, usual) if is_integer else None
+                if name := io.types[side]:
+                    given = IO_TYPES[name]
                 elif named is not None:
-                    winners.add(named)
+                    winners[side].add(named)
                     given = form.activations if (form := matcher.rules[named].form) else None
-                if given and tensor.type == "FLOAT32":
+                if why := io.floats.get((index, side, position)):
+                    if given and tensor.type == "FLOAT32" and (name or named is not None):
+                        what = f"the {side.lower()} {quoted(tensor.name)}"
+                        raise RecipeError(f"{what} must stay float32: {why}. Leave out its type")
+                elif given and tensor.type == "FLOAT32":
                     method = near.get(tensor, usual or given).method
                     chosen[index, side, position] = replace(given, method=method)
     return chosen, winners
@@ -69,7 +82,7 @@ def widened(
     bounds: Bounds,
     guards: Guards,
     target: Target,
-    is_chosen: bool,
+    chosen_sides: Container[str],
 ) -> tuple[dict[Edge, Activations], list[str]]:
     """The interface with more bits where integers would be wrong, and a warning for each change.
     If the user has chosen the types, that is an error instead."""
@@ -77,14 +90,18 @@ def widened(
     for (index, side, position), given in interface.items():
         graph = bounds.model.subgraphs[index]
         tensor = (graph.inputs if side == "INPUT" else graph.outputs)[position]
+        is_chosen = side in chosen_sides
         io, why = _least_io(tensor, side, given.bits, bounds, guards, is_chosen)
-        io = "int16" if io == "float32" and not (target.has_float or is_chosen) else io
+        if target.fallback.fragile == "a8" and io == "int16":
+            io = "float32"
+        elif io == "float32" and not (target.has_float or is_chosen):
+            io = "int16" if target.fallback.fragile == "a16" else io
         if not why or given.bits >= (wider.bits if (wider := IO_TYPES[io]) else 32):
             continue
         what = f"the {side.lower()} {quoted(tensor.name)}"
         if is_chosen:
             raise RecipeError(
-                f"{what} cannot be {given.type.lower()}: {why}. Use --io {io} (io={io!r} in Python)"
+                f"{what} cannot be {given.type.lower()}: {why}. Use {option(side, io)}"
             )
         warnings.append(f"{what} is {io}: {why}")
         if wider:
@@ -92,6 +109,12 @@ def widened(
         else:
             del result[index, side, position]
     return result, warnings
+
+
+def option(side: str, io: str) -> str:
+    """How a user asks for this type."""
+    flag = side.lower()
+    return f"--{flag}-type {io} ({flag}_type={io!r} in Python), or --io {io} for both sides"
 
 
 def _least_io(

@@ -8,7 +8,9 @@ from tflite_quantizer.planning.applicability import applicable
 from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.planning.choosing import Chooser
 from tflite_quantizer.planning.guards import Guards, find_guards
+from tflite_quantizer.planning.host import head_and_tail
 from tflite_quantizer.planning.interface import integer_interface, widened
+from tflite_quantizer.planning.io import Io, input_grids
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.planning.rotation import invites_rotation, with_rotations
@@ -16,8 +18,8 @@ from tflite_quantizer.planning.speed import Speeds
 from tflite_quantizer.recipe.loading import RecipeLike, load_recipe
 from tflite_quantizer.recipe.matching import Matcher
 from tflite_quantizer.source import ModelLike, open_source
-from tflite_quantizer.targets.profile import DEFAULT_TARGET, Target, find_target
-from tflite_quantizer.utils.graph.ir import Model, Tensor
+from tflite_quantizer.targets.loading import DEFAULT_TARGET, TargetLike, find_target
+from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 
 
 class ParamsGenerator:
@@ -30,7 +32,7 @@ class ParamsGenerator:
     def __init__(
         self,
         model: ModelLike | Model,
-        target: str | Target = DEFAULT_TARGET,
+        target: TargetLike = DEFAULT_TARGET,
         observed: Mapping[Tensor, Observed] | None = None,
     ) -> None:
         self.model = model if isinstance(model, Model) else open_source(model).model
@@ -44,7 +46,7 @@ class ParamsGenerator:
         recipe: RecipeLike,
         *,
         exact: bool = False,
-        io: str | None = None,
+        io: Io | None = None,
         fragile: Mapping[int, Reason] | None = None,
     ) -> Plan:
         """`exact` turns off the choices made for accuracy, speed or size. `fragile` lists the ops
@@ -57,6 +59,13 @@ class ParamsGenerator:
             matcher, self.target, exact, self.bounds, fragile or {}, guards.ops, self.speeds
         )
         decisions = list(chooser.decide())
+        on_host: set[Op] = set()
+        if is_static and not self.target.has_float:
+            on_host = head_and_tail(model, decisions, guards.ops)
+            decisions = [
+                d.becomes(None, Reason.ON_HOST) if d.form and d.op in on_host else d
+                for d in decisions
+            ]
         if is_static:
             decisions = boundaries.agree(model, decisions)
             free = {
@@ -69,13 +78,16 @@ class ParamsGenerator:
         is_open = not exact and self.target.fallback.fragile == "float"
         if inviting := {at for at, rule in enumerate(rules) if is_open and invites_rotation(rule)}:
             decisions = with_rotations(model, decisions, inviting)
-        interface, winners = integer_interface(model, decisions, matcher, self.target, io)
-        is_chosen = bool(io or winners)
-        interface, remarks = widened(interface, self.bounds, guards, self.target, is_chosen)
-        warnings = [*matcher.idle_rules(winners | {d.rule for d in decisions}), *remarks]
+        io = io or Io()
+        interface, winners = integer_interface(model, decisions, matcher, self.target, io, on_host)
+        named = {side for side, given in io.types.items() if given or winners[side]}
+        interface, remarks = widened(interface, self.bounds, guards, self.target, named)
+        used = {d.rule for d in decisions}.union(*winners.values())
+        warnings = [*matcher.idle_rules(used), *remarks]
         has_steps = any(rule.form and any(rule.form.steps) for rule in rules)
         final = applicable(decisions) if has_steps else tuple(decisions)
-        return Plan(model, self.target, rules, final, interface).warned(*warnings)
+        grids, host = input_grids(model, interface, io), frozenset(op.identity for op in on_host)
+        return Plan(model, self.target, rules, final, interface, grids, host).warned(*warnings)
 
     def guards(self, is_static: bool) -> Guards:
         if is_static not in self._guards:

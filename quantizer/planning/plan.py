@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tflite_quantizer.algorithms.registry import Algorithm
 from tflite_quantizer.ops.constants import Constant
+from tflite_quantizer.planning.formats import Format
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.planning.weights import Weight
 from tflite_quantizer.recipe.rule import Activations, Form, Rule
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from tflite_quantizer.data.doubts import InputRange
     from tflite_quantizer.execution.check import Check
     from tflite_quantizer.execution.timing import Timing
+    from tflite_quantizer.utils.graph.ends import End
 
 Edge = tuple[int, str, int]
 """An input or output of the model: the subgraph, "INPUT" or "OUTPUT", and the position."""
@@ -32,11 +34,15 @@ class Decision:
     reason: Reason | None = None  # Why the op stays, or does not get the form of its rule.
     note: str = ""  # The reason in words.
     scope: str = ""  # In the source model.
+    lack: Reason | None = None  # Why it should have more bits than the target can give it.
 
     def becomes(self, form: Form | None, reason: Reason | None, /, **facts: object) -> "Decision":
         """`facts` fill the blanks in the reason's text."""
         note = reason.value.format(**facts) if reason else ""
         return replace(self, form=form, reason=reason, note=note)
+
+    def wanting(self, lack: Reason) -> "Decision":
+        return replace(self, lack=lack)
 
     @property
     def storage(self) -> int:
@@ -88,6 +94,9 @@ class Report:
     check: "Check | None" = None
     timing: "Timing | None" = None
     inputs: "tuple[InputRange, ...]" = ()
+    # Of the finished model.
+    ends: "tuple[End, ...]" = ()
+    oldest_runtime: str | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +108,8 @@ class Plan:
     rules: tuple[Rule, ...]
     decisions: tuple[Decision, ...]
     interface: Mapping[Edge, Activations]  # The inputs and outputs that become integers.
+    grids: Mapping[Edge, Format] = field(default_factory=dict)  # The inputs whose scale is given.
+    on_host: frozenset[int] = frozenset()  # The head and the tail, by `Op.identity`.
     report: Report = field(default_factory=Report)
 
     @property

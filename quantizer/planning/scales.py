@@ -99,10 +99,12 @@ def solve(
     decisions: Sequence[Decision],
     bounds: Bounds,
     interface: Mapping[Tensor | Port, Activations],
+    grids: Mapping[Tensor, Format],
     links: Iterable[Sequence[Tensor | Port]],
     guards: Guards,
 ) -> Formats:
-    """`interface` lists the model's inputs (tensors) and outputs (ports) that are integers."""
+    """`interface` lists the model's inputs (tensors) and outputs (ports) that are integers, and
+    `grids` the inputs whose format is given."""
     model = bounds.model
     solver = _Solver(model, bounds, guards)
     static = [decision for decision in decisions if decision.is_static]
@@ -110,7 +112,10 @@ def solve(
         solver.add_op(decision)
     for place, activations in interface.items():
         if isinstance(place, Tensor):
-            solver.make(place, activations)
+            group = solver.make(place, activations)
+            if grid := grids.get(place):
+                group.fixed = grid if grid.bits == 16 else grid.as_type("INT8")
+                solver.clip_readers(place, grid)
         elif isinstance(place[0], Subgraph):
             solver.read(place, place[0].outputs[place[1]], activations).is_computed_on = True
     for op in filter(is_conversion, model.ops()):
@@ -207,6 +212,13 @@ class _Solver:
         elif op.kind == "PRELU" and inputs[1:]:
             inputs[1].bits = 8  # The slope, also among int16 activations.
             inputs[1].symmetric = inputs[0].symmetric
+
+    def clip_readers(self, tensor: Tensor, given: Format) -> None:
+        """Values beyond a given grid never arrive, so its readers need no conversion for them."""
+        low, high = given.span
+        for read, group in self.ports.values():
+            if read is tensor and group.root is group:
+                group.low, group.high = max(group.low, low), min(group.high, high)
 
     def add_conversion(self, op: Op) -> None:
         """The model converts here already, so the format on its integer side is given."""

@@ -87,14 +87,17 @@ class Speeds:
         if (costs := self.costs) is None:
             return False
         known = find_constants(self.model)
-        loops = {index for op in self.model.ops() if op.kind == "WHILE" for index in op.callees}
         times = (
-            costs.of(op, "float") * (LOOP_TURNS if index in loops else 1)
+            costs.of(op, "float") * (LOOP_TURNS if index in self._loops else 1)
             for index, graph in enumerate(self.model.subgraphs)
             for op in graph.ops
             if not (op.outputs and op.outputs[0] in known)
         )
         return any(total >= MIN_NANOSECONDS for total in accumulate(times))
+
+    @cached_property
+    def _loops(self) -> set[int]:
+        return {index for op in self.model.ops() if op.kind == "WHILE" for index in op.callees}
 
     @cached_property
     def _runs_sparsely(self) -> bool:
@@ -114,6 +117,9 @@ class Speeds:
         if row_of(op).is_convolution and self._runs_sparsely:
             return self.matter
         if decision.weights[0].constant.size > MAX_NARROW_WEIGHTS:
+            return False
+        # A matrix would take float16, at twice the bytes. Only a loop makes its time count.
+        if row_of(op).use == "dense" and decision.subgraph not in self._loops:
             return False
         if (key := (op.kind, *[t.shape for t in (*op.operands, *op.outputs)])) not in self._losses:
             self._losses[key] = costs.of(op, "dynamic") - costs.of(op, "float")

@@ -3,9 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from tflite_quantizer.planning.kernel_faults import named_fault
 from tflite_quantizer.planning.plan import Decision, Plan
+from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.planning.speed import slow_ops
 from tflite_quantizer.utils import text
+from tflite_quantizer.utils.graph.ends import End
 
 MAX_INPUTS = 12  # A language model has one for each cache. The JSON lists all.
 
@@ -29,12 +32,45 @@ def summarize(plan: Plan) -> list[str]:
             "Slower than float on this target:",
             f"  {_named(slow)}: no fast kernel for {forms}",
         ]
+    lines += _elsewhere(plan)
+    lines += _interface(plan.report.ends)
+    if plan.report.oldest_runtime:
+        lines.append(f"Oldest runtime: {plan.report.oldest_runtime}.")
     if inputs := plan.report.inputs:
         ranges = ", ".join(seen.describe() for seen in inputs[:MAX_INPUTS])
         lines.append(f"Inputs in the samples: {ranges}{', ...' * (len(inputs) > MAX_INPUTS)}")
     checked = [f"Checked: {plan.check.describe()}."] if plan.check else []
     timed = [f"Time: {plan.report.timing.describe()}."] if plan.report.timing else []
     return [*lines, *plan.report.remarks, *timed, *checked]
+
+
+def _elsewhere(plan: Plan) -> list[str]:
+    """What the accelerator leaves to the CPU, and what another device would get wrong."""
+    target, lines = plan.target, []
+
+    def is_hosted(d: Decision) -> bool:
+        is_excluded = d.reason is Reason.EXCLUDED and not target.has_float
+        return is_excluded or d.op.identity in plan.on_host or target.support(d.op.kind).on_host
+
+    if hosted := list(filter(is_hosted, plan.decisions)):
+        lines.append(f"On the CPU beside the accelerator: {_named(hosted)}.")
+    if other := target.also_on:
+        faults = ((d, named_fault(d.op, d.form, other)) for d in plan.decisions if d.form)
+        if wrong := by_reason(d.becomes(None, fault) for d, fault in faults if fault):
+            lines += [f"Wrong on {other.name}, unless made with --target {other.name}:", *wrong]
+    return lines
+
+
+def _interface(ends: Sequence[End]) -> list[str]:
+    lines, is_ambiguous = [], len({end.signature for end in ends}) > 1
+    for side in ("input", "output"):
+        own = [end for end in ends if end.side == side]
+        for end in own[:MAX_INPUTS]:
+            name = text.quoted(f"{end.signature}/" * is_ambiguous + end.name)
+            lines.append(f"{side.capitalize()} {name}: {end.describe()}")
+        if len(own) > MAX_INPUTS:
+            lines.append(f"... and {text.count(len(own) - MAX_INPUTS, f'more {side}')}")
+    return lines
 
 
 def by_reason(decisions: Iterable[Decision]) -> list[str]:

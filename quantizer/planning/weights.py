@@ -82,8 +82,10 @@ class Weight:
         if form.is_float16:
             return 2 * size
         if form.block_size:
-            return packed_size(size, form.bits) + 2 * size // form.block_size
-        return packed_size(size, form.bits) + 12 * (self.channels if form.block[0] > 0 else 1)
+            return packed_size(size, form.stored_bits) + 2 * size // form.block_size
+        return packed_size(size, form.stored_bits) + 12 * (
+            self.channels if form.block[0] > 0 else 1
+        )
 
 
 def find_weights(

@@ -89,6 +89,7 @@ class Form:
     activations: Activations | None = None
     options: tuple[tuple[str, object], ...] = ()  # For the algorithm.
     full_range: bool = False  # The planner sets it where the algorithm and the kernel agree.
+    unpacked: bool = False  # Likewise, where the target needs a byte for each code.
 
     @property
     def is_float16(self) -> bool:
@@ -108,6 +109,10 @@ class Form:
         return Spec(self.bits, self.block, self.symmetric, self.full_range)
 
     @property
+    def stored_bits(self) -> int:
+        return max(self.bits, 8) if self.unpacked else self.bits
+
+    @property
     def block_size(self) -> int:
         return max(self.block[1], 0)
 
@@ -119,7 +124,8 @@ class Form:
     @property
     def weight_format(self) -> str:
         """The op table's name for the bits and the granularity."""
-        return f"{self.bits}{'b' if self.block_size else 't' if self.block == PER_TENSOR else 'c'}"
+        grouping = "b" if self.block_size else "t" if self.block == PER_TENSOR else "c"
+        return f"{self.stored_bits}{grouping}"
 
     @property
     def granularity(self) -> str:
@@ -130,6 +136,8 @@ class Form:
             return "float16 weights"
         grouping = {PER_TENSOR: "per-tensor", PER_CHANNEL: "per-channel"}.get(self.block)
         weights = f"int{self.bits} {grouping or f'block-{self.block_size}'}"
+        if self.stored_bits != self.bits:
+            weights += " in bytes"
         if not self.symmetric:
             weights += " asymmetric"
         if self.algorithm != MIN_MAX:

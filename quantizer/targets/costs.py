@@ -66,3 +66,7 @@ class Costs:
 @cache
 def read_costs(name: str) -> Costs:
     return Costs(json.loads((FOLDER / f"{name}.json").read_bytes())["rates"])
+
+
+def table_names() -> list[str]:
+    return [file.stem for file in FOLDER.glob("*.json")]

@@ -1,33 +1,34 @@
 """A target's profile. Code asks the profile what a target can do, and never tests its name.
 
-CONTRIBUTING.md describes the JSON form, whose keys are the fields below.
+docs/profiles.md describes the JSON form, whose keys are the fields below.
 """
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 from typing import Any, Literal
 
 from tflite_quantizer.ops.table import OPS, UNKNOWN
 from tflite_quantizer.recipe.loading import DEFAULT_RECIPE, DEFAULT_STATIC_RECIPE
-from tflite_quantizer.recipe.rule import ANY_OP, spelt
-from tflite_quantizer.utils.errors import TargetError
+from tflite_quantizer.recipe.rule import ANY_OP
 
-DEFAULT_TARGET = "cpu"  # Also where calibration and probes run.
-FORMAT_VERSION = 1
-FOLDER = Path(__file__).parent
+Kernel = Literal["float", "dynamic", "a8", "a16"]
+WeightFormat = Literal["16t", "8t", "8c", "4t", "4c", "4b", "2t", "2c", "2b"]
+Fault = Literal[
+    "lstm_variants", "wrong_padding", "long_rows", "replaced_by_name", "groups",
+    "strided_pointwise", "dequantized_matrix", "dequantized_table", "coarse_table",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Support:
     """What a target does with one kind of op."""
 
-    modes: Sequence[str] = ()  # Of "float", "dynamic", "a8" and "a16". Without any it lacks the op.
-    weights: Mapping[str, str] = field(default_factory=dict)  # Where narrower than the op table's.
-    slow: Sequence[str] = ()  # The modes and weight widths ("w4") that its fast backend lacks.
-    faults: Sequence[str] = ()  # Uses that its integer kernel gets wrong: see `kernel_faults.py`.
+    modes: Sequence[Kernel] = ()  # Without any it lacks the op.
+    weights: Mapping[str, str] = field(default_factory=dict)  # If fewer than the op table's.
+    slow: Sequence[Literal[Kernel, "w4", "w2"]] = ()  # What its fast backend lacks.
+    faults: Sequence[Fault] = ()  # Uses that its kernel gets wrong: see `kernel_faults.py`.
+    on_host: bool = False  # The CPU beside the accelerator runs it.
     lowered: bool = False  # Without an integer kernel, it is spelt out in other ops.
     scale_per_channel: bool = False  # The kernel reads one for each channel, even if all are equal.
     constant_operands: Sequence[int] = ()  # Read while the model loads.
@@ -39,9 +40,9 @@ class Support:
 class Fallback:
     """The modes that an op may take instead, in order, if it has no kernel for its rule's."""
 
-    with_weights: Sequence[str]
-    without_weights: Sequence[str]
-    fragile: Literal["float", "a16"]  # For an op that int8 activations would ruin.
+    with_weights: Sequence[Literal["dynamic", "weight_only", "a8", "float"]]
+    without_weights: Sequence[Literal["a8", "float"]]
+    fragile: Literal["float", "a16", "a8"]  # For an op that int8 activations would ruin.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +52,18 @@ class Target:
     runtime: Literal["litert", "micro"]  # What the check runs on, where that is installed.
     io: Literal["float32", "integer"]  # The default for the model's inputs and outputs.
     fixed_shapes: bool
-    weight_only: Sequence[str]  # The formats that it can dequantize. "16t" is float16.
+    weight_only: Sequence[WeightFormat]  # The formats that it can dequantize. "16t" is float16.
     fallback: Fallback
     ops: Sequence[Mapping[str, Any]]  # `kinds` and fields of `Support`. Later entries win.
     costs: str | None = None  # The name of its table of costs. Without one, speed plays no part.
+    ran: str = ""  # What its outputs were run on,
+    read: str = ""  # and what is known only from sources and manuals.
+    packs: bool = True  # Whether weights of fewer than 8 bits may share a byte.
+    bias_bits: int = 64  # What a bias must fit in, whatever its type.
+    int16_budget: float | None = None  # The share of its time that fragile ops may add.
+    oldest_release: str | None = None  # No form may need a later one.
+    safe_from: str | None = None  # From this release on, each is right or refuses the file.
+    also_on: "Target | None" = None  # Where apps run the same file.
 
     @cache  # noqa: B019 (targets live as long as the process)
     def support(self, kind: str) -> Support:
@@ -94,21 +103,3 @@ class Target:
         if layout is None or mode not in support.modes:
             return []
         return {**layout.kernels, **support.weights}.get(mode, "").split()
-
-
-def target_names() -> list[str]:
-    return sorted(file.stem for file in FOLDER.glob("*.json"))
-
-
-def find_target(name: str | Target = DEFAULT_TARGET) -> Target:
-    if isinstance(name, Target):
-        return name
-    return read_profile(FOLDER / f"{spelt(name, target_names(), 'target')}.json")
-
-
-@cache
-def read_profile(path: Path) -> Target:
-    fields = json.loads(path.read_bytes())
-    if (version := fields.pop("version", None)) != FORMAT_VERSION:
-        raise TargetError(f"{path} has format version {version}; upgrade tflite-quantizer")
-    return Target(path.stem, **fields | {"fallback": Fallback(**fields["fallback"])})

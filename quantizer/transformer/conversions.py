@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from tflite_quantizer.planning.formats import Format, Formats, is_conversion
+from tflite_quantizer.targets.versions import dequantize_version
 from tflite_quantizer.transformer.emitter import Emitter
 from tflite_quantizer.transformer.encoding import Encodings
-from tflite_quantizer.transformer.versions import dequantize_version
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 
 Key = tuple[Tensor, Format | None]

@@ -34,9 +34,9 @@ from tflite_quantizer.utils.modelfile.packing import pack, packed_size
 from tflite_quantizer.utils.system.threads import Task
 from tflite_quantizer.utils.text import quoted
 
-# The largest bias code, which leaves the accumulator room for the products. A lower limit would
-# widen more weight scales. 2^30 is half of int32's range, and 2^45 a round figure.
-BIAS_LIMITS = {"INT32": 2.0**30, "INT64": 2.0**45}
+# A bias leaves the accumulator room for the products: half of the target's range, and in int64
+# far more. A lower limit would widen more weight scales.
+BIAS_BITS = {"INT32": 32, "INT64": 47}
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class Bias:
     values: Floats
     source_scale: float
     type: str
+    limit: float  # Of its codes.
     is_corrected: bool  # Whether it absorbs the mean error of the quantized weights.
     codes: Pending
     scales: Pending
@@ -71,7 +72,7 @@ class Encoding:
         if form.block_size:
             self.groups = size // form.block_size
         tasks = self._tasks
-        self.codes = Pending(packed_size(size, form.bits), tasks)
+        self.codes = Pending(packed_size(size, form.stored_bits), tasks)
         self.scales = Pending(self.groups * (2 if form.block_size else 4), tasks)
         self.zero_points = Pending(self.groups * 8, tasks)
         # A per-tensor scale repeated for each channel, for kernels that always read one each.
@@ -83,13 +84,22 @@ class Encoding:
         self._floor = least if self._floor is None else np.maximum(self._floor, least)
 
     def add_bias(
-        self, values: Floats, source_scale: float, bias_type: str, scales: int, correct: bool
+        self,
+        values: Floats,
+        source_scale: float,
+        bias_type: str,
+        bits: int,
+        scales: int,
+        correct: bool,
     ) -> Bias:
         """Attach a bias. Weight scales widen until it fits, since clipping it would be wrong."""
-        self.raise_floor(np.abs(values, dtype=np.float64) / source_scale / BIAS_LIMITS[bias_type])
+        limit = 2.0 ** (min(bits, BIAS_BITS[bias_type]) - 2)
+        self.raise_floor(np.abs(values, dtype=np.float64) / source_scale / limit)
         codes = Pending(values.size * np.dtype(bias_type.lower()).itemsize, self._tasks)
         stored_scales = Pending(4 * scales, self._tasks)
-        self._biases.append(Bias(values, source_scale, bias_type, correct, codes, stored_scales))
+        self._biases.append(
+            Bias(values, source_scale, bias_type, limit, correct, codes, stored_scales)
+        )
         return self._biases[-1]
 
     def _job(self) -> Job:
@@ -132,7 +142,7 @@ class Encoding:
     def _quantize(
         self, sink: Sink, job: Job, constant: Constant, adjust: Adjust | None, run: range
     ) -> None:
-        bits = self.form.bits
+        bits = self.form.stored_bits
         try:
             for tile in job.tiles(constant.load(), run, adjust):
                 sink(self.codes, tile.start * bits // 8, pack(tile.codes, bits))
@@ -156,7 +166,7 @@ class Encoding:
             values = bias.values[first_group:][: len(scales)]
             if bias.is_corrected and tile.mean_error is not None:
                 values = values + tile.mean_error
-            limit = 1.5 * BIAS_LIMITS[bias.type]
+            limit = 1.5 * bias.limit
             codes = np.rint(values / products).clip(-limit, limit).astype(bias.type.lower())
             sink(bias.codes, first_group * codes.itemsize, codes)
             sink(bias.scales, first_group * 4, products[: bias.scales.nbytes // 4].astype("<f4"))

@@ -11,7 +11,7 @@ from tflite_quantizer.algorithms.grid import MIN_SCALE, Floats
 from tflite_quantizer.planning.formats import Format
 from tflite_quantizer.transformer.conversions import in_format
 from tflite_quantizer.transformer.emitter import Emitter
-from tflite_quantizer.transformer.encoding import BIAS_LIMITS
+from tflite_quantizer.transformer.encoding import BIAS_BITS
 from tflite_quantizer.utils.graph.codes import from_real
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 
@@ -50,7 +50,7 @@ class _Operands:
         scale = max(float(np.abs(self.values(index)).max()) / highest, float(MIN_SCALE))
         if bias is not None:
             peak = float(np.abs(self.values(bias)).max())
-            scale = max(scale, peak / source / BIAS_LIMITS["INT32"])
+            scale = max(scale, peak / source / 2.0 ** (BIAS_BITS["INT32"] - 2))
         scale = float(np.float32(scale))
         self.put(index, Format("INT8" if highest == 127 else "INT16", scale))
         if bias is not None:

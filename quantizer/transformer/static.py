@@ -9,11 +9,11 @@ from tflite_quantizer.ops.row import Domain
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.formats import Format, Formats
 from tflite_quantizer.planning.plan import Decision
+from tflite_quantizer.targets.versions import features, version
 from tflite_quantizer.transformer.conversions import in_format
 from tflite_quantizer.transformer.emitter import Emitter
 from tflite_quantizer.transformer.encoding import Encodings
 from tflite_quantizer.transformer.recurrent import RECURRENT_REWRITES, Seen
-from tflite_quantizer.transformer.versions import version
 from tflite_quantizer.transformer.weights import with_options, with_weights
 from tflite_quantizer.utils.graph.ir import Op, Quantization, Tensor
 from tflite_quantizer.utils.modelfile.schema import TYPES
@@ -41,11 +41,10 @@ def rewrite_static(op: Op, decision: Decision, encodings: Encodings, emitter: Em
         op = with_options(op, {"out_data_type": TYPES.number(op.outputs[0].type)})
     if form.activations.bits == 16:
         op = with_options(op, INT16_OPTIONS)
-    features = []
+    use = features(decision.op, form, bool(decision.weights))
     if op.kind == "MUL" and math.prod(map(_scale, op.operands)) >= _scale(op.outputs[0]):
-        features.append("amplifies")
-    needed = version(op.kind, form if decision.weights else replace(form, bits=8), *features)
-    return replace(op, version=max(op.version, needed))
+        use |= {"amplifies"}
+    return replace(op, version=max(op.version, version(op.kind, use)))
 
 
 def _scale(tensor: Tensor) -> float:
@@ -77,7 +76,9 @@ def _with_weights_and_bias(
     is_shared = encoding.readers > 0
     op = with_weights(op, decision, encodings, emitter)
     # XNNPACK's weight cache mixes up ops that share weights and have no bias to tell them apart.
-    if layout.bias is None or not (decision.bias or layout.needs_bias or is_shared):
+    # CMSIS-NN's int16 kernels crash without one.
+    is_needed = layout.needs_bias or (row_of(op).is_convolution and form.activations.bits == 16)
+    if layout.bias is None or not (decision.bias or is_needed or is_shared):
         return op
     values = decision.bias.finite_floats() if decision.bias else np.zeros(1, np.float32)
     bias_type = "INT32" if form.activations.bits == 8 else "INT64"
@@ -86,7 +87,8 @@ def _with_weights_and_bias(
     count = weights.quantization.scale.nbytes // 4
     values = np.broadcast_to(values.ravel(), weight.channels)
     correct = encodings.corrects(weight, form)
-    bias = encoding.add_bias(values, _scale(source), bias_type, count, correct)
+    bits = encodings.target.bias_bits
+    bias = encoding.add_bias(values, _scale(source), bias_type, bits, count, correct)
     quantization = Quantization(bias.scales, encodings.zero_points(count))
     name = emitter.new_name(op.operand(layout.bias) or op.outputs[0], "bias")
     tensor = Tensor(name, bias_type, (weight.channels,), bias.codes, quantization)
@@ -121,6 +123,6 @@ def _guarded(op: Op, decision: Decision, emitter: Emitter) -> Op:
     name, shape = emitter.new_name(operand, "least"), (1,) * min(len(operand.shape), 1)
     bound = Tensor(name, given.type, shape, np.array([code], limits.dtype), given.quantization())
     guarded = in_format(operand, given, emitter.new_name(operand, "positive"))
-    needed = version("MAXIMUM", decision.form)
+    needed = version("MAXIMUM", features(op, decision.form, has_weights=False))
     emitter.emit("MAXIMUM", [operand, bound], guarded, version=needed)
     return op.with_operands({index: guarded})

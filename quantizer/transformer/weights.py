@@ -3,16 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from tflite_quantizer.algorithms.float16 import to_float16
 from tflite_quantizer.algorithms.grid import PER_TENSOR
-from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.ops.table import ACTIVATION_OPS, NO_ACTIVATION, fused_activation, row_of
+from tflite_quantizer.planning.kernel_faults import has_groups
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.planning.storage import stored_weights
 from tflite_quantizer.planning.weights import Weight
 from tflite_quantizer.recipe.rule import Form
+from tflite_quantizer.targets.versions import dequantize_version, features, version
 from tflite_quantizer.transformer.emitter import Emitter
 from tflite_quantizer.transformer.encoding import Encodings
 from tflite_quantizer.transformer.lookup import gather_as_lookup
-from tflite_quantizer.transformer.versions import dequantize_version, version
 from tflite_quantizer.utils.graph.ir import Blocks, Op, Quantization, Tensor
 from tflite_quantizer.utils.modelfile.schema import options_table
 
@@ -22,15 +24,15 @@ def rewrite_weights(op: Op, decision: Decision, encodings: Encodings, emitter: E
     form = decision.form
     assert form is not None
     op = with_weights(op, decision, encodings, emitter)
+    use = features(decision.op, form) | ({"c"} if has_groups(op) else set())
     if form.mode == "dynamic" and op.kind == "GATHER":
-        return gather_as_lookup(op, version("EMBEDDING_LOOKUP", form), emitter)
+        return gather_as_lookup(op, version("EMBEDDING_LOOKUP", use), emitter)
     if form.mode == "dynamic":
         op = with_options(op, {"asymmetric_quantize_inputs": True})  # Half the error after ReLU.
-        needed = version(op.kind, form, *(["dynamic c"] if _has_groups(op) else []))
-        op = replace(op, version=max(op.version, needed))
-    if not form.is_float16:
-        op = _with_plain_bias(op, decision, emitter)
-    return op
+        op = replace(op, version=max(op.version, version(op.kind, use)))
+    if form.block_size and fused_activation(op):
+        op = _with_separate_activation(op, decision, emitter)
+    return (_with_half_bias if form.is_float16 else _with_plain_bias)(op, decision, emitter)
 
 
 def with_options(op: Op, wanted: Mapping[str, object]) -> Op:
@@ -44,7 +46,7 @@ def with_weights(op: Op, decision: Decision, encodings: Encodings, emitter: Emit
     form = decision.form
     assert form is not None
     # Grouped dynamic kernels, and some targets' convolutions, always read a scale per channel.
-    by_channel = _has_groups(op) or encodings.target.support(op.kind).scale_per_channel
+    by_channel = has_groups(op) or encodings.target.support(op.kind).scale_per_channel
     repeat = form.block == PER_TENSOR and form.mode != "weight_only" and by_channel
     operands = {}
     for weight in stored_weights(decision, form):
@@ -68,11 +70,32 @@ def _with_plain_bias(op: Op, decision: Decision, emitter: Emitter) -> Op:
     return replace(op, version=max(op.version, row_of(op).versions.get("bias", 1)))
 
 
-def _has_groups(op: Op) -> bool:
-    """Whether this is a convolution whose filters each see only some of the input channels."""
-    if (use := row_of(op).use) == "convolution":
-        return op.operands[0].shape[-1:] != op.operands[1].shape[-1:]
-    return use == "depthwise"
+def _with_half_bias(op: Op, decision: Decision, emitter: Emitter) -> Op:
+    """TFLite 2.19 and LiteRT 1.1 to 1.3 fail on float16 filters beside a float32 bias, or get them
+    wrong."""
+    layout, bias = row_of(op).weights, decision.bias
+    if not (bias and layout and layout.bias and row_of(op).is_convolution):
+        return op
+    if bias.origin.type == "FLOAT16" and bias.origin.data is not None:
+        return op
+    if (key := (bias.key, "FLOAT16")) not in emitter.made:
+        halves = to_float16(bias.finite_floats())
+        stored = Tensor(emitter.new_name(bias.origin, "float16"), "FLOAT16", bias.shape, halves)
+        floats = Tensor(emitter.new_name(bias.origin, "bias"), "FLOAT32", bias.shape)
+        needed = dequantize_version("FLOAT16")
+        emitter.made[key] = emitter.emit("DEQUANTIZE", [stored], floats, version=needed)
+    return op.with_operands({layout.bias: emitter.made[key]})
+
+
+def _with_separate_activation(op: Op, decision: Decision, emitter: Emitter) -> Op:
+    """Up to LiteRT 2.3, the builtin kernel for blocks skips a fused one."""
+    result, *others = op.outputs
+    linear = emitter.like(result, "linear")
+    emitter.insert(
+        Op(ACTIVATION_OPS[fused_activation(op)], (linear,), (result,)), decision.op, True
+    )
+    plain = with_options(op, {"fused_activation_function": NO_ACTIVATION})
+    return replace(plain, outputs=(linear, *others))
 
 
 def _operand(
@@ -87,7 +110,7 @@ def _operand(
     if key in emitter.made:
         return emitter.made[key]
 
-    tensor_type, quantization = f"INT{form.bits}", None
+    tensor_type, quantization = f"INT{form.stored_bits}", None
     if form.is_float16:
         tensor_type = "FLOAT16"
     elif form.block_size:
@@ -106,7 +129,9 @@ def _operand(
     tensor = Tensor(name, tensor_type, shape, encoding.codes, quantization)
     if not direct:
         floats = Tensor(emitter.successor_name(old, "dequantized"), "FLOAT32", shape)
-        needed = dequantize_version(tensor_type, encoding.groups > 1)
+        # GPUs take a filter's channels, but not the version that declares them.
+        declared = encoding.groups > 1 and not row_of(op).is_convolution
+        needed = dequantize_version(tensor_type, declared)
         tensor = emitter.emit("DEQUANTIZE", [tensor], floats, version=needed)
     emitter.made[key] = tensor
     return tensor

@@ -193,6 +193,7 @@ class Model:
     metadata: tuple[tuple[str, NDArray[np.uint8] | None], ...] = ()
     archive: bytes | None = None  # The zip of labels that may follow the flatbuffer.
     extra: Mapping[str, Any] = field(default_factory=dict)
+    required_op: tuple[str, int] | None = None  # A kind and a version, listed though unused.
 
     def ops(self) -> Iterator[Op]:
         return (op for graph in self.subgraphs for op in graph.ops)

@@ -18,9 +18,9 @@ from tflite_quantizer.utils.system.mapping import Bytes, release
 
 MAJOR_VERSION = 1
 BLOCK = 1 << 14  # Sections start at multiples of this, so that runtimes can map them.
-MODEL, WEIGHTS = 3, 7
+MODEL, LLM_METADATA, WEIGHTS = 3, 5, 7
 KINDS = {
-    1: "binary data", MODEL: "model", 4: "SentencePiece tokenizer", 5: "LLM metadata",
+    1: "binary data", MODEL: "model", 4: "SentencePiece tokenizer", LLM_METADATA: "LLM metadata",
     6: "Hugging Face tokenizer", WEIGHTS: "weights", 8: "embedding metadata",
     9: "executor metadata", 10: "TTS metadata", 11: "ASR metadata",
 }  # fmt: skip
@@ -72,6 +72,11 @@ class Container:
 
     def content(self, section: Section) -> Bytes:
         return self.data[section.start : section.end]
+
+    @property
+    def is_for_engine(self) -> bool:
+        """Whether it is meant for the LiteRT-LM engine, which then feeds its models."""
+        return any(section.kind == LLM_METADATA for section in self.sections)
 
     def weights_for(self, model: Section) -> Section | None:
         """The section in which runtimes look for a model's external weights."""

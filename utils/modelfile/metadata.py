@@ -4,18 +4,20 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from tflite_quantizer.utils.errors import ModelError
-from tflite_quantizer.utils.graph.codes import from_real
+from tflite_quantizer.utils.graph.codes import Array, from_real
 from tflite_quantizer.utils.graph.ir import Model, Tensor
 from tflite_quantizer.utils.modelfile.flatbuffer import Decoder, Kind, Table, Tables, Vector
 from tflite_quantizer.utils.modelfile.schema import U8
 from tflite_quantizer.utils.system.mapping import Bytes
 
+OFFLINE_PLAN = "OfflineMemoryAllocation"
 # Derived from op versions and tensor sizes. Runtimes work without them.
-DROPPED = ("min_runtime_version", "OfflineMemoryAllocation")
+DROPPED = ("min_runtime_version", OFFLINE_PLAN)
 CONTROL_DEPENDENCIES = "model_control_dependencies"
 INTERFACE_DESCRIPTION = "TFLITE_METADATA"
 
@@ -51,22 +53,39 @@ def _description(**of_tensors: tuple[int, Kind]) -> Table:
     return _path_to("ModelMetadata", subgraphs=(3, subgraphs))
 
 
+def _described_inputs(model: Model) -> list[tuple[Tensor, dict[str, Any]]]:
+    """The inputs of the main subgraph, if the metadata can be read and is of these."""
+    if (data := dict(model.metadata).get(INTERFACE_DESCRIPTION)) is not None:
+        with suppress(struct.error, LookupError, ValueError):
+            (graph, *_) = Decoder(data).root(_description(units=(4, _UNITS)))["subgraphs"]
+            return list(zip(model.subgraphs[0].inputs, graph["inputs"], strict=True))
+    return []
+
+
+def normalizations(model: Model) -> dict[Tensor, tuple[Array, Array]]:
+    """For inputs of pixels, the mean and the deviation: one of each, or one for each channel."""
+    found = {}
+    for tensor, entry in _described_inputs(model):
+        for unit in entry.get("units", ()) if len(tensor.shape) == 4 else ():
+            options = unit.get("options", {}) if unit.get("type") == _NORMALIZATION else {}
+            mean, deviation = (options.get(key, np.zeros(0)) for key in ("mean", "std"))
+            is_whole = mean.size and deviation.size in (1, mean.size)
+            if is_whole and np.isfinite([*mean, *deviation]).all() and deviation.min() > 1e-30:
+                found[tensor] = mean, deviation
+    return found
+
+
 def declared_ranges(model: Model) -> dict[Tensor, list[tuple[float, float]]]:
     """For inputs of the main subgraph, the ranges that the metadata gives or implies."""
-    found: dict[Tensor, list[tuple[float, float]]] = {}
-    if (data := dict(model.metadata).get(INTERFACE_DESCRIPTION)) is None:
-        return found
-    with suppress(struct.error, LookupError, ValueError), np.errstate(all="ignore"):
-        described = Decoder(data).root(_description(units=(4, _UNITS)))["subgraphs"][0]["inputs"]
-        for entry, tensor in zip(described, model.subgraphs[0].inputs, strict=True):
-            stats = entry.get("stats", {})
-            ends = [(stats["min"], stats["max"])] if {"min", "max"} <= stats.keys() else []
-            for unit in entry.get("units", ()):
-                if unit.get("type") == _NORMALIZATION and len(tensor.shape) == 4:  # Of pixels.
-                    mean, deviation = unit["options"]["mean"], unit["options"]["std"]
-                    ends.append((-mean / deviation, (255 - mean) / deviation))
-            ranges = ((float(low.min()), float(high.max())) for low, high in ends)
-            found[tensor] = [(low, high) for low, high in ranges if 0 < high - low < np.inf]
+    found, pixels = {}, normalizations(model)
+    for tensor, entry in _described_inputs(model):
+        stats = entry.get("stats", {})
+        ends = [(stats["min"], stats["max"])] if {"min", "max"} <= stats.keys() else []
+        if tensor in pixels:
+            mean, deviation = (values.astype(np.float64) for values in pixels[tensor])
+            ends.append((-mean / deviation, (255 - mean) / deviation))
+        ranges = ((float(a.min()), float(b.max())) for a, b in ends if a.size and b.size)
+        found[tensor] = [(low, high) for low, high in ranges if 0 < high - low < np.inf]
     return found
 
 

@@ -83,20 +83,20 @@ class ModelFile:
             append_archive(self.archive, file, start)
 
 
-def lay_out(model: Model) -> ModelFile:
+def lay_out(model: Model, has_names: bool = True) -> ModelFile:
     """Weights go inside the flatbuffer, where every runtime finds them, unless they cannot fit."""
     if model.constant_bytes() < MAX_SIZE:
-        layout = _Flattener(model, outside=False).layout()
+        layout = _Flattener(model, has_names, outside=False).layout()
         if layout.size < MAX_SIZE:
             return ModelFile(layout, model.archive)
-    return ModelFile(_Flattener(model, outside=True).layout(), model.archive)
+    return ModelFile(_Flattener(model, has_names, outside=True).layout(), model.archive)
 
 
 class _Flattener:
     """Gives tensors, buffers and operator codes their indices, and yields the schema's fields."""
 
-    def __init__(self, model: Model, outside: bool) -> None:
-        self.model, self.outside = model, outside
+    def __init__(self, model: Model, has_names: bool, outside: bool) -> None:
+        self.model, self.has_names, self.outside = model, has_names, outside
         self.buffers: list[Fields] = [{}]
         self.buffer_indices: dict[int, int] = {}
         self.codes: dict[tuple[str, str | None, int], int] = {}
@@ -134,7 +134,8 @@ class _Flattener:
         return self.buffer_indices[id(data)]
 
     def _operator_codes(self) -> Iterator[Fields]:
-        for kind, custom_code, version in self.codes:
+        required = [(op[0], None, op[1])] if (op := self.model.required_op) else []
+        for kind, custom_code, version in (*self.codes, *required):
             number = schema.OPERATORS.number(kind)
             yield {
                 "builtin_code": number,
@@ -155,7 +156,7 @@ class _Flattener:
     def _subgraph(self, graph: Subgraph, indices: Indices) -> Fields:
         return {
             **graph.extra,
-            "name": graph.name,
+            "name": graph.name if self.has_names else None,
             "tensors": (self._tensor(tensor, indices) for tensor in graph.tensors),
             "inputs": tuple(indices[tensor] for tensor in graph.inputs),
             "outputs": tuple(indices[tensor] for tensor in graph.outputs),
@@ -164,7 +165,7 @@ class _Flattener:
 
     def _tensor(self, tensor: Tensor, indices: Indices) -> Fields:
         fields = {
-            "name": tensor.name,
+            "name": tensor.name if self.has_names else None,
             "shape": tensor.shape,
             "buffer": self._buffer(tensor.data, movable=True) or None,
             "type": schema.TYPES.number(tensor.type) or None,

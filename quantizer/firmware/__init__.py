@@ -1,0 +1,1 @@
+"""`export`: a model as C source for TFLite Micro."""
