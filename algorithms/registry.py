@@ -11,6 +11,7 @@ from tflite_quantizer.algorithms.grid import Floats, Spec, UniformQuantParams
 from tflite_quantizer.utils.errors import RecipeError, unknown
 
 MIN_MAX, BEST = "min_max_uniform_quantize", "BEST"
+FITTED = "GPTQ"  # What a recipe or a retry takes to fit weights to samples.
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tflite_quantizer.algorithms.grid import PER_CHANNEL
-from tflite_quantizer.algorithms.registry import BEST, MIN_MAX
+from tflite_quantizer.algorithms.registry import BEST, FITTED, MIN_MAX
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.draft import Request
 from tflite_quantizer.planning.flow import Flow, is_layer
@@ -18,10 +18,9 @@ from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils.graph.ir import Op
 from tflite_quantizer.utils.grouping import connected, group_by
 
-FITTED = "GPTQ"
 # What the weights may grow by, so that the smallest layers keep 8 bits. Each layer adds about as
 # much error as any other, so those are where a byte buys most.
-SPARE_SHARE = 1 / 64
+SPARE_SHARE = 1 / 48
 
 
 def spelt_out(request: Request, can_fit: bool = True) -> Request:

@@ -14,7 +14,7 @@ from tflite_quantizer.execution.check import MIN_SAMPLES, MIN_UNSEEN, Check, Che
 from tflite_quantizer.execution.runtime import RunError
 from tflite_quantizer.execution.timing import Timing, timing
 from tflite_quantizer.pipeline import planner, start
-from tflite_quantizer.planning.draft import Draft, Request
+from tflite_quantizer.planning.draft import Draft, RejectedError, Request
 from tflite_quantizer.planning.interface import dead_inputs
 from tflite_quantizer.planning.speed import slow_ops
 from tflite_quantizer.targets.costs import read_costs
@@ -136,7 +136,10 @@ class _Run:
         built without the held-out samples too, and scored on those."""
 
         def rehearse() -> Check | None:
-            with suppress(DataError, TargetError), log.step("rehearse without held-out samples"):
+            with (
+                suppress(DataError, RejectedError, TargetError),
+                log.step("rehearse without held-out samples"),
+            ):
                 assert blind is not None
                 return self.checker.check(build_like(draft, blind).output, blind.calls)
             return None

@@ -40,6 +40,10 @@ def _protects(draft: Draft) -> bool:
     return draft.effort is not None
 
 
+def _protects_in_integers(draft: Draft) -> bool:
+    return _protects(draft) and draft.plan.target.fallback.fragile != "float"
+
+
 def _asks_for(step: str, static: bool = False) -> Callable[[Draft], bool]:
     return lambda draft: any(
         step in d.steps and d.is_static >= static for d in draft.plan.decisions
@@ -64,9 +68,13 @@ PASSES = (
     Pass("passes.widening.widen_elementwise_ops", _protects),
     Pass("passes.fusion.fuse_activations", _protects),
     Pass("passes.absorption.absorb_biases", _protects),
+    Pass("passes.gates.open_gates", _protects_in_integers),
     Pass("passes.balancing.balance_channels", _protects),
+    Pass("passes.gates.balance_excitations", _protects_in_integers),
     Pass("passes.widening.widen_products", _protects),
     Pass("passes.widening.reject_repeats", _protects),
+    Pass("passes.refining.give_room", lambda draft: draft.effort and draft.effort.room > 1),
+    Pass("passes.refining.ask_for_fitting", lambda draft: draft.effort and draft.effort.fits),
     # What the target and the algorithms ask for.
     Pass("passes.folding.fold_gains", _has_gains_to_fold),
     Pass("passes.lowering.lower_ops", lambda draft: draft.bounds.seen and draft.plan.is_static),
@@ -75,9 +83,9 @@ PASSES = (
     Pass("passes.scaling.scale_columns", lambda draft: any(map(wants_gains, draft.plan.decisions))),
     Pass("passes.rotation.rotate_columns", _asks_for("rotation")),
     Pass("passes.rotation.observe_rotations", _asks_for("rotation", static=True)),
-    Pass("passes.fitting.fit_weights", _asks_for("hessian")),
     # From the float model to the quantized one.
     Pass("passes.activation_scales.solve_scales", lambda d: d.bounds.seen or d.request.tie),
+    Pass("passes.fitting.fit_weights", _asks_for("hessian")),
     Pass("transformer.transform.transform"),
     Pass("passes.batch.correct_batches", lambda draft: draft.plan.target.reads_stored_shapes),
     Pass("passes.batch.pin_batch", lambda draft: draft.plan.target.fixed_shapes),

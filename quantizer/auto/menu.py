@@ -9,7 +9,7 @@ import numpy as np
 from tflite_quantizer.algorithms import registry
 from tflite_quantizer.algorithms.activations.observer import Observed
 from tflite_quantizer.algorithms.grid import PER_TENSOR, WeightError
-from tflite_quantizer.algorithms.registry import MIN_MAX
+from tflite_quantizer.algorithms.registry import FITTED, MIN_MAX
 from tflite_quantizer.algorithms.tiling import Job
 from tflite_quantizer.planning import forms
 from tflite_quantizer.planning.columns import known_inputs, source_of
@@ -19,7 +19,7 @@ from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 from tflite_quantizer.utils.grouping import connected
 
-FITTED, SEARCHED = "GPTQ", "MSE"
+SEARCHED = "MSE"
 # The share of a layer's noise assumed to remain after GPTQ; lower favours narrow forms. A rough
 # estimate, with no measurement recorded.
 FITTING_GAIN = 0.4

@@ -115,6 +115,7 @@ class Sweep:
         self._layout = constant_ops(self.graph)
         self._ops = [op for op in self.graph.ops if self._layout.keys().isdisjoint(op.outputs)]
         self._made_at = {t: at for at, op in enumerate(self._ops) for t in op.outputs}
+        self._places = {op.identity: at for at, op in enumerate(self._ops)}
         self._last_read = {t: at for at, op in enumerate(self._ops) for t in op.operands}
         self._made_at |= {t: at for t, at in self._last_read.items() if t.is_variable}
         self._next = 0
@@ -142,8 +143,9 @@ class Sweep:
         yield stage
 
     def substitute(self, op: Op, replacement: Op) -> None:
-        """Run another op in place of one that is still to run."""
-        self._ops[self._made_at[op.outputs[0]]] = replacement
+        """Run another op in place of one that is still to run. It makes the same tensors."""
+        at = self._places[op.identity]
+        self._ops[at] = replace(replacement, outputs=self._ops[at].outputs)
 
     def has(self, tensor: Tensor) -> bool:
         """Whether `values` can still give this tensor."""

@@ -5,13 +5,13 @@ Where a group of tensors borders on wider ops, a MUL beside the conversion does 
 """
 
 import math
-from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tflite_quantizer.algorithms.activations import gains as choice
-from tflite_quantizer.algorithms.activations.observer import Channels, Doubles
+from tflite_quantizer.algorithms.activations.observer import Doubles
 from tflite_quantizer.ops.table import RELU6, fused_activation, row_of
 from tflite_quantizer.passes import channels
 from tflite_quantizer.passes.columns import powers_of_two
@@ -48,13 +48,15 @@ class _Group:
     exits: dict[Tensor, list[Op]] = field(default_factory=dict)
 
 
-def balance_channels(draft: Draft) -> Draft:
-    balancer = _Balancer(draft)
+def balance_channels(draft: Draft, gates: Collection[Tensor] = ()) -> Draft:
+    """A product with one of the `gates` gets its gains through that, and not the other factor."""
+    balancer = _Balancer(draft, gates)
     for tensors in balancer.linked_tensors():
         if group := balancer.survey(tensors):
             balancer.improve(group)
     draft, count = balancer.editor.done(), text.count(balancer.improved, "activation")
-    return draft.remarked(f"Evened out the channels of {count}.") if balancer.improved else draft
+    is_news = balancer.improved and not gates
+    return draft.remarked(f"Evened out the channels of {count}.") if is_news else draft
 
 
 def _wide_edges(plan: Plan) -> tuple[set[Tensor], set[Tensor]]:
@@ -74,8 +76,9 @@ def _wide_edges(plan: Plan) -> tuple[set[Tensor], set[Tensor]]:
 
 
 class _Balancer:
-    def __init__(self, draft: Draft) -> None:
-        self.bounds, self.editor, self.improved = draft.bounds, Editor(draft), 0
+    def __init__(self, draft: Draft, gates: Collection[Tensor]) -> None:
+        self.editor, self.improved = Editor(draft), 0
+        self.editor.gates = gates
         self.guards = draft.generator.guards(is_static=True)
         # An op that is float only for speed passes gains on as it would in int8, and needs no MUL.
         self.narrow = {
@@ -83,9 +86,6 @@ class _Balancer:
             for d in draft.plan.decisions
             if d.is_int8 or (d.reason is Reason.SLOW_INT8 and row_of(d.op).gain)
         }
-        uses = Counter(w.constant.storage for d in draft.plan.decisions for w in d.weights)
-        self.shared = {storage for storage, count in uses.items() if count > 1}
-        self.shared |= channels.untouchable(draft.plan.decisions)
         self.carried = {op: self._carried(op) for op in self.narrow}
         self.float_edge, self.wide_inputs = _wide_edges(draft.plan)
 
@@ -106,7 +106,7 @@ class _Balancer:
         return connected(links.items())
 
     def _owns_weights(self, op: Op) -> bool:
-        return all(w.constant.storage not in self.shared for w in self.narrow[op].weights)
+        return all(w.constant.storage not in self.editor.shared for w in self.narrow[op].weights)
 
     def _can_undo(self, op: Op, tensor: Tensor) -> bool:
         if op.kind == "MUL":
@@ -152,7 +152,7 @@ class _Balancer:
 
     def improve(self, group: _Group) -> None:
         editor = self.editor
-        seen = [c for tensor in group.tensors if (c := self._useful_channels(tensor))]
+        seen = [c for tensor in group.tensors if (c := channels.useful(tensor, editor))]
         if len(seen) < len(group.tensors):
             return
         sinks = [self.narrow[op] for op, _ in group.sinks]
@@ -162,11 +162,15 @@ class _Balancer:
             if fused_activation(op) == RELU6:
                 peak = seen[group.tensors.index(op.outputs[0])].high
                 limits = np.minimum(limits, np.maximum(RELU6_HEADROOM / np.maximum(peak, 1e-9), 1))
-        folded = all(channels.fold(t, ops, editor, self.shared) for t, ops in group.entries.items())
+        folded = all(
+            channels.fold(t, ops, editor, self.editor.shared) for t, ops in group.entries.items()
+        )
         wanted = MIN_IMPROVEMENT if folded and not group.exits else MIN_IMPROVEMENT_WITH_MUL
         has_others = len(readers) < len(sinks) or bool(group.exits)
         if (first := self._by_columns(group, readers)) is None or np.isfinite(limits).any():
-            gains = choice.for_activations(seen, readers, has_others, wanted, limits)
+            found = (channels.row_spans(self.narrow[op], editor) for op in group.makers)
+            spans = [own for own in found if own is not None]
+            gains = choice.for_activations(seen, readers, has_others, wanted, limits, spans)
         else:
             evened = [replace(reader, rows=reader.rows / first.astype("f4")) for reader in readers]
             scaled = [channels.with_gains(useful, first) for useful in seen]
@@ -191,14 +195,6 @@ class _Balancer:
         rows = readers[0].rows.astype(np.float64)
         return powers_of_two(np.sqrt(np.square(rows).mean(axis=(0, 1))))
 
-    def _useful_channels(self, tensor: Tensor) -> Channels | None:
-        """The statistics of each channel, cut to the values that its readers can tell apart."""
-        seen, useful = self.editor.observed.get(tensor), self.bounds.useful(tensor)
-        if not (seen and seen.channels and useful) or len(seen.channels.low) != tensor.shape[-1]:
-            return None
-        low, high = (np.clip(end, *useful) for end in (seen.channels.low, seen.channels.high))
-        return replace(seen.channels, low=low, high=high)
-
     def _form_beside(self, op: Op | None) -> Form | None:
         """The form of a MUL that is added beside a wider op: that op's own."""
         decision = self.editor.decisions.get(op) if op else None
@@ -211,7 +207,7 @@ class _Balancer:
             form = self._form_beside(editor.index.producers.get(tensor))
             if tensor in self.wide_inputs and (narrow := self.narrow[readers[0]].form):
                 form = with_int16(narrow)
-            new[tensor] = channels.supply(tensor, readers, gains, editor, self.shared, form)
+            new[tensor] = channels.supply(tensor, readers, gains, editor, self.editor.shared, form)
             for op in readers:
                 editor.set_operand(op, op.inputs.index(tensor), new[tensor])
         for op, tensor in group.sinks:
@@ -221,6 +217,6 @@ class _Balancer:
             else:
                 channels.undo_in_columns(self.narrow[op], gains, editor)
         for tensor, readers in group.exits.items():
-            undo = channels.multiplication(new[tensor], 1 / gains, tensor, editor)
             form = self._form_beside(readers[0] if readers else None)
-            editor.add(undo, editor.index.producers[tensor], form, after=True)
+            maker = editor.index.producers[tensor]
+            channels.add_gains(new[tensor], 1 / gains, tensor, editor, maker, form, after=True)

@@ -10,10 +10,20 @@ import numpy as np
 
 from tflite_quantizer.algorithms.activations.gains import Reader
 from tflite_quantizer.algorithms.activations.observer import Channels, Doubles, Observed
+from tflite_quantizer.algorithms.grid import PER_CHANNEL, PER_TENSOR
+from tflite_quantizer.algorithms.registry import MIN_MAX
 from tflite_quantizer.ops.constants import integers
-from tflite_quantizer.ops.table import NO_ACTIVATION, RELU, RELU6, fused_activation, row_of
+from tflite_quantizer.ops.table import (
+    NO_ACTIVATION,
+    RELU,
+    RELU6,
+    STRIDES,
+    VALID_PADDING,
+    fused_activation,
+    row_of,
+)
 from tflite_quantizer.passes.editor import Editor
-from tflite_quantizer.planning.columns import group_count, source_of
+from tflite_quantizer.planning.columns import group_count, known_inputs, source_of
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.recipe.rule import Form
 from tflite_quantizer.utils.graph.ir import Op, Tensor
@@ -49,23 +59,11 @@ def carriers(op: Op, editor: Editor) -> list[int] | None:
 
 def _gate_likeness(tensor: Tensor, editor: Editor) -> tuple[int, int]:
     """Orders a product's factors: constants, then large tensors, then linear layers' outputs."""
-    if tensor in editor.constants:
+    if tensor in editor.constants or tensor in editor.gates:
         return 0, 0
     producer = editor.index.producers.get(tensor)
     is_linear = producer and row_of(producer).weights and fused_activation(producer) <= RELU
     return -tensor.size + (1 << 62), 0 if is_linear else 1
-
-
-def untouchable(decisions: Iterable[Decision]) -> set[int]:
-    """The storage of weights that gains would take off their grid, or would widen to float32."""
-    return {
-        weight.constant.storage
-        for d in decisions
-        for weight in d.weights
-        if (d.algorithm and d.algorithm.keeps_values)
-        or (d.form and weight.trained_scales(d.form) is not None)
-        or (not d.form and weight.constant.origin.type != "FLOAT32")
-    }
 
 
 def has_rows(decision: Decision | None, allow_relu6: bool = False) -> bool:
@@ -110,7 +108,31 @@ def as_reader(decision: Decision) -> Reader | None:
     if not source or group_count(decision, source) > 1 or not form or form.is_float16:
         return None
     rows = weight.constant.sample(SAMPLED_ROWS, weight.axis)
-    return Reader(rows.reshape(len(rows), -1, source.shape[-1]), form.spec.highest)
+    rows = rows.reshape(len(rows), -1, source.shape[-1])
+    return Reader(rows, form.spec.highest, form.block == PER_TENSOR)
+
+
+def row_spans(decision: Decision, editor: Editor) -> Doubles | None:
+    """For a layer with one scale: the 8-bit range whose rounding equals each row's own noise."""
+    form, inputs = (
+        decision.form,
+        known_inputs(decision, editor.observed) if decision.weights else None,
+    )
+    if not (form and form.block == PER_TENSOR and inputs):
+        return None
+    variance = np.maximum(inputs.importance - inputs.mean**2, 0).sum(axis=1, dtype=np.float64)
+    steps = np.abs(decision.weights[0].rows()).max(axis=1) / form.spec.highest
+    spans: Doubles = 255 * steps * np.sqrt(variance)
+    return spans
+
+
+def useful(tensor: Tensor, editor: Editor) -> Channels | None:
+    """The statistics of each channel, cut to the values that its readers can tell apart."""
+    seen, span = editor.observed.get(tensor), editor.draft.bounds.useful(tensor)
+    if not (seen and seen.channels and span) or len(seen.channels.low) != tensor.shape[-1]:
+        return None
+    low, high = (np.clip(end, *span) for end in (seen.channels.low, seen.channels.high))
+    return replace(seen.channels, low=low, high=high)
 
 
 def with_gains(old: Channels, gains: Doubles, offsets: Doubles | float = 0) -> Channels:
@@ -135,6 +157,42 @@ def rescaled(
 def multiplication(source: Tensor, factors: Doubles, result: Tensor, editor: Editor) -> Op:
     constant = editor.constant(result, "gains", factors.astype(np.float32))
     return Op("MUL", (source, constant), (result,), "MulOptions")
+
+
+def depthwise(
+    source: Tensor,
+    factors: Doubles,
+    result: Tensor,
+    editor: Editor,
+    bias: float = 0,
+    activation: int = NO_ACTIVATION,
+) -> Op:
+    """A multiplication as a 1x1 layer. With a scale for each channel, its factors stay exact."""
+    weights = editor.constant(result, "gains", factors.astype(np.float32).reshape(1, 1, 1, -1))
+    biases = editor.constant(result, "bias", np.full(len(factors), bias, np.float32))
+    options = dict.fromkeys((*STRIDES, "depth_multiplier"), 1)
+    options |= {"padding": VALID_PADDING, "fused_activation_function": activation}
+    inputs = source, weights, biases
+    return Op("DEPTHWISE_CONV_2D", inputs, (result,), "DepthwiseConv2DOptions", options)
+
+
+def exact_form(like: Form) -> Form:
+    return replace(like, bits=8, block=PER_CHANNEL, algorithm=MIN_MAX, options=())
+
+
+def add_gains(
+    source: Tensor,
+    gains: Doubles,
+    result: Tensor,
+    editor: Editor,
+    beside: Op,
+    form: Form | None,
+    after: bool = False,
+) -> Tensor:
+    """An NPU takes up to eight times as long for a MUL by a constant as for such a layer."""
+    if form and len(source.shape) == 4 and not editor.draft.plan.target.has_float:
+        return editor.add(depthwise(source, gains, result, editor), beside, exact_form(form), after)
+    return editor.add(multiplication(source, gains, result, editor), beside, form, after)
 
 
 def fold(
@@ -192,5 +250,4 @@ def supply(
     made = [editor.observed.get(op.outputs[0]) for op in chain or () if editor.is_static(op)]
     if chain and all(seen and seen.channels for seen in made):
         return apply_gains(chain, gains, editor)[tensor]
-    result = rescaled(tensor, gains, editor)
-    return editor.add(multiplication(tensor, gains, result, editor), readers[0], form)
+    return add_gains(tensor, gains, rescaled(tensor, gains, editor), editor, readers[0], form)

@@ -3,10 +3,10 @@
 Changed weights are not stored anywhere. They are computed from the file's, tile by tile.
 """
 
-from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -61,8 +61,16 @@ class Editor(GraphEditor):
         self.draft, self.index = draft, GraphIndex(*model.subgraphs)
         self.decisions = {decision.op: decision for decision in draft.plan.decisions}
         self.observed, self.constants = dict(draft.bounds.seen), find_constants(model)
+        self.gates: Container[Tensor] = ()  # Factors through which a product takes its gains.
         self._changes: defaultdict[Op, dict[int, Change]] = defaultdict(dict)
         self._derived: dict[Hashable, Data] = {}
+
+    @cached_property
+    def shared(self) -> set[int]:
+        """The storage of the weights that no gain may change."""
+        decisions = self.draft.plan.decisions
+        uses = Counter(weight.constant.storage for d in decisions for weight in d.weights)
+        return {storage for storage, count in uses.items() if count > 1} | untouchable(decisions)
 
     def output(self, op: Op) -> Tensor:
         """As edited so far."""
@@ -85,9 +93,11 @@ class Editor(GraphEditor):
     def add(self, new: Op, beside: Op, form: Form | None = None, after: bool = False) -> Tensor:
         """Insert an op, float unless it has a form. Returns its output."""
         if near := self.decisions.get(beside):
-            weights = _own_weights(new) if form else ()
+            weights, layout = _own_weights(new) if form else (), row_of(new).weights
+            stored = new.operand(layout.bias) if weights and layout and layout.bias else None
+            bias = stored_constant(stored) if stored else None
             self.decisions[new] = Decision(
-                near.subgraph, new, near.rule, form, weights, scope=near.scope
+                near.subgraph, new, near.rule, form, weights, bias, scope=near.scope
             )
         return self.insert(new, beside, after)
 
@@ -118,6 +128,18 @@ class Editor(GraphEditor):
             else:
                 self._derived[key] = adjusted(constant, partial(change.apply, shape))
         return Tensor(self.new_name(tensor, "rescaled"), "FLOAT32", shape, self._derived[key])
+
+
+def untouchable(decisions: Iterable[Decision]) -> set[int]:
+    """The storage of weights that gains would take off their grid, or would widen to float32."""
+    return {
+        weight.constant.storage
+        for d in decisions
+        for weight in d.weights
+        if (d.algorithm and d.algorithm.keeps_values)
+        or (d.form and weight.trained_scales(d.form) is not None)
+        or (not d.form and weight.constant.origin.type != "FLOAT32")
+    }
 
 
 def _own_weights(op: Op) -> tuple[Weight, ...]:

@@ -18,6 +18,7 @@ from tflite_quantizer.execution.control_flow import calls_by_subgraph
 from tflite_quantizer.execution.sweep import Sweep
 from tflite_quantizer.ops.constants import Constant
 from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.passes.simulation import with_rounding
 from tflite_quantizer.planning import columns
 from tflite_quantizer.planning.applicability import can_fit, skipping
 from tflite_quantizer.planning.draft import Draft
@@ -33,6 +34,7 @@ from tflite_quantizer.utils.system.spool import Spool
 # and fits the samples less. The paper has 0.01; these come from trials on the benchmark models.
 DAMPING, TIED_DAMPING = 0.02, 0.1
 VECTORS = 1 << 15  # For one layer, from all samples together. Time grows with it.
+DEPTHWISE_VECTORS = 1 << 12  # Each of those filters has only a few weights to fit.
 
 SharedInput = list[Decision]
 """Ops that multiply the same vectors, in each subgraph that has them."""
@@ -47,8 +49,9 @@ def fit_weights(draft: Draft) -> Draft:
     wanting = [
         d for d in plan.decisions if d.subgraph in samples and "hessian" in d.steps and can_fit(d)
     ]
+    rounded = with_rounding(model, draft.formats.made) if draft.formats else model
     sweeps = {
-        index: (Sweep(model, index, samples[index]), Sweep(model, index, samples[index]))
+        index: (Sweep(model, index, samples[index]), Sweep(rounded, index, samples[index]))
         for index in dict.fromkeys(decision.subgraph for decision in wanting)
     }
     looked_up = {
@@ -145,7 +148,8 @@ class _Fitter:
             source, (exact, actual) = columns.source_of(decision), self.sweeps[index]
             if source is None or not exact.has(source):
                 continue
-            most = max(-(-VECTORS // len(exact)), 32)
+            is_depthwise = row_of(decision.op).use == "depthwise"
+            most = max(-(-(DEPTHWISE_VECTORS if is_depthwise else VECTORS) // len(exact)), 32)
             pairs = zip(exact.values([source]), actual.values([source]), strict=True)
             for number, pair in enumerate(pairs):
                 x, y = (columns.vectors(decision, source, v[source], most, number) for v in pair)

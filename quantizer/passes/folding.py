@@ -7,7 +7,7 @@ import numpy as np
 from tflite_quantizer.algorithms.grid import PER_TENSOR
 from tflite_quantizer.ops.table import NO_ACTIVATION, fused_activation, row_of
 from tflite_quantizer.passes import channels
-from tflite_quantizer.passes.editor import Editor
+from tflite_quantizer.passes.editor import Editor, untouchable
 from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.planning.speed import gains_after_layers
 from tflite_quantizer.utils.graph.ir import Op, Tensor
@@ -17,7 +17,7 @@ def fold_gains(draft: Draft) -> Draft:
     """Each row has its own scale, so the codes stay as they would have been."""
     editor, decisions = Editor(draft), draft.plan.decisions
     uses = Counter(weight.constant.storage for d in decisions for weight in d.weights)
-    fixed = channels.untouchable(decisions)
+    fixed = untouchable(decisions)
     for layer, product, factor in gains_after_layers(draft.plan):
         op, form, (between,) = layer.op, layer.form, layer.op.outputs
         own = editor.decisions.get(product)

@@ -10,7 +10,7 @@ from tflite_quantizer.algorithms.activations import gains as choice
 from tflite_quantizer.algorithms.activations.observer import Doubles
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.passes import channels
-from tflite_quantizer.passes.editor import Editor
+from tflite_quantizer.passes.editor import Editor, untouchable
 from tflite_quantizer.planning.applicability import skipping
 from tflite_quantizer.planning.columns import source_of
 from tflite_quantizer.planning.draft import Draft
@@ -38,7 +38,7 @@ def scale_columns(draft: Draft) -> Draft:
     editor, decisions = Editor(draft), draft.plan.decisions
     # A rotated table has ops behind it anyway, and one more takes the gains out again.
     tables = group_by((d for d in decisions if d.weights and not source_of(d)), lambda d: d.storage)
-    fixed = channels.untouchable(decisions) | {
+    fixed = untouchable(decisions) | {
         w.constant.storage
         for own in tables.values()
         for d in own

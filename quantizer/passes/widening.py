@@ -1,5 +1,6 @@
 """Gives fragile ops more bits. The draft's `effort` says how many of them."""
 
+import math
 from dataclasses import replace
 
 from tflite_quantizer.planning.draft import Draft, RejectedError
@@ -10,16 +11,27 @@ from tflite_quantizer.planning.reasons import Reason
 def widen_elementwise_ops(draft: Draft) -> Draft:
     assert draft.effort is not None
     finder = FragileOps(draft.plan, draft.bounds)
-    found = finder.with_neighbours(finder.among_elementwise(draft.effort))
+    found = finder.by_structure()
+    if (
+        draft.plan.target.fallback.fragile == "float"
+    ):  # int16 is dear, so there balancing goes first.
+        found = finder.among_elementwise(draft.effort) | found
+    found = finder.with_neighbours(found)
     return draft.replanned({**draft.fragile, **found}) if found else draft
 
 
 def widen_products(draft: Draft) -> Draft:
     """How much noise a product adds shows only once its channels are balanced."""
     assert draft.effort is not None
-    fragile = dict(draft.fragile)
-    if found := FragileOps(draft.plan, draft.bounds).among_products(draft.effort):
-        fragile = FragileOps(draft.plain, draft.generator.bounds).with_neighbours(fragile | found)
+    fragile, finder = dict(draft.fragile), FragileOps(draft.plan, draft.bounds)
+    before = FragileOps(draft.plain, draft.generator.bounds)
+    if draft.effort.budget is not None:
+        fragile = finder.within_budget(draft.effort, before) | fragile
+    elif draft.effort.product_limit > -math.inf:
+        found = finder.among_products(draft.effort)
+        if draft.plan.target.fallback.fragile != "float":
+            found |= finder.among_elementwise(draft.effort)
+        fragile = before.with_neighbours(fragile | found) if found else fragile
     # Now that the float islands are known, their conversions can be weighed.
     plain, rules = draft.plain, draft.plain.rules
     free = {d.op for d in plain.decisions if d.rule is not None and rules[d.rule].is_wildcard}
@@ -32,7 +44,9 @@ def widen_products(draft: Draft) -> Draft:
 
 
 def reject_repeats(draft: Draft) -> Draft:
-    forms = frozenset((d.subgraph, d.op.position, d.form) for d in draft.plan.decisions)
+    assert draft.effort is not None
+    decided = frozenset((d.subgraph, d.op.position, d.form) for d in draft.plan.decisions)
+    forms = decided, draft.effort.room, draft.effort.fits
     if not (draft.plan.is_static or Reason.CONVERSIONS in draft.fragile.values()):
         raise RejectedError("no op would stay static")
     if forms in draft.tried:

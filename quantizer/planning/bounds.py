@@ -5,7 +5,7 @@ setting a range, and why the input of a ReLU spends no codes on negative values.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL, Observed
 from tflite_quantizer.algorithms.activations.ranges import (
@@ -19,7 +19,8 @@ from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.recipe.rule import Activations
 from tflite_quantizer.utils.graph.codes import real_range
-from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
+from tflite_quantizer.utils.graph.index import GraphIndex
+from tflite_quantizer.utils.graph.ir import Model, Op, Subgraph, Tensor
 
 EVERYTHING: Range = (-math.inf, math.inf)
 MASK_MARGIN = 12.0  # A masked score then weighs at most e^-12 of any other.
@@ -29,6 +30,17 @@ MIN_INFINITY = 1e8  # A value below minus this, and far below the rest, stands f
 INT16_HEADROOM = 1.5
 # Comparisons work to 1/256 in real units, and only with scales under 1.
 COMPARABLE_WIDTHS = (0.75, 240.0)
+SWISH_FLOOR = -7.0  # Below this, x * sigmoid(x) is within 0.007 of zero.
+
+
+def find_swishes(graph: Subgraph) -> Iterator[tuple[Op, Op]]:
+    """Each x * sigmoid(x), as its gate and its product."""
+    index = GraphIndex(graph)
+    for gate in (op for op in graph.ops if row_of(op).yields == "probability"):
+        readers = index.users[gate.outputs[0]]
+        is_private = len(readers) == 1 and gate.outputs[0] not in index.outputs
+        if is_private and readers[0].kind == "MUL" and gate.required(0) in readers[0].inputs:
+            yield gate, readers[0]
 
 
 class Bounds:
@@ -46,9 +58,13 @@ class Bounds:
         unwalked, self._is_walked = () if self._is_walked else self.model.subgraphs, True
         for graph in unwalked:
             self._needed |= dict.fromkeys(graph.outputs, EVERYTHING)
+            gated = {op for pair in find_swishes(graph) for op in pair}
             for op in reversed(graph.ops):
                 for index, operand in enumerate(op.inputs):
-                    if operand is not None and operand.type == "FLOAT32":
+                    if operand is not None and op in gated and operand.type == "FLOAT32":
+                        is_product = op.kind == "MUL"
+                        self._need(operand, (SWISH_FLOOR, math.inf if is_product else -SWISH_FLOOR))
+                    elif operand is not None and operand.type == "FLOAT32":
                         self._need(operand, self._needed_by(op, index))
         return self._needed.get(tensor, EVERYTHING)
 

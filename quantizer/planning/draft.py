@@ -18,7 +18,7 @@ from tflite_quantizer.utils.graph.ir import Model
 
 if TYPE_CHECKING:
     from tflite_quantizer.data.samples import Call
-    from tflite_quantizer.planning.fragile import Effort
+    from tflite_quantizer.planning.efforts import Effort
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """Finds the ops that integer activations would ruin, by structure and by measured statistics."""
 
 import math
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.ops.work import added_share, work
 from tflite_quantizer.planning.bounds import Bounds
+from tflite_quantizer.planning.efforts import Effort
 from tflite_quantizer.planning.normalization import activations, members, normalized_input
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.planning.reasons import Reason
@@ -20,42 +22,6 @@ from tflite_quantizer.utils.text import quoted
 MAX_RANGE_RATIO = 16.0
 MIN_LEVELS = 4  # A part of a join that is left fewer gets a warning.
 MIN_LONG_SOFTMAX = 32  # From this length on, an average weight is at most 8 steps of 1/256.
-# Of the multiply-accumulates, which follow the recipe unless the model would be ruined. The rest
-# may run several times slower, so a fifth keeps most of the speed. A choice, and not tuned.
-STATIC_SHARE = 0.8
-
-
-@dataclass(frozen=True)
-class Effort:
-    """How much speed one attempt gives up for accuracy. All limits are predicted SQNRs in dB.
-
-    Ops below their limit keep more bits. Products (convolutions and matrix products) are taken
-    from the worst on, while `static_share` of all multiply-accumulates stays as the recipe says.
-    """
-
-    elementwise_limit: float
-    product_limit: float
-    cost_weight: float = 10.0  # A product with ten times the work ranks as this many dB better.
-    depth_weight: float = 0.0  # The last product ranks as this many dB better than the first.
-    static_share: float = STATIC_SHARE
-
-    @property
-    def is_last_resort(self) -> bool:
-        return self.static_share < STATIC_SHARE
-
-
-# The attempts, in order. 24 dB is two bits below a healthy tensor, and 30 dB one. No one ranking
-# suits all networks, so the next rows try cheap and early layers first (later ones amplify their
-# noise), then the noisiest at any cost. They come from trials on the benchmark models.
-EFFORTS = (
-    Effort(24, 24),
-    Effort(30, math.inf, cost_weight=3, depth_weight=20),
-    Effort(30, math.inf, cost_weight=0),
-    Effort(30, math.inf, depth_weight=30),
-    Effort(math.inf, math.inf),
-    Effort(math.inf, math.inf, cost_weight=3, static_share=0.5),
-    Effort(math.inf, math.inf, cost_weight=0, static_share=0.1),
-)
 
 
 def _widths(tensors: Iterable[Tensor], bounds: Bounds) -> dict[Tensor, float]:
@@ -91,23 +57,56 @@ class FragileOps:
             d for d in self.static.values() if d.is_int8 and not (macs(d.op) or d.weights)
         ]
 
-    def among_elementwise(self, effort: Effort) -> dict[int, Reason]:
-        """The fragile ops without multiply-accumulates."""
+    def by_structure(self) -> dict[int, Reason]:
         found: dict[int, Reason] = {}
         for decision in self.static.values():
             for op, reason in self._by_structure(decision):
                 if op in self.static:
                     found.setdefault(op.identity, reason)
-        for decision in (d for d in self.elementwise if d.op.identity not in found):
-            if _holds_state(decision.op):  # Its errors pile up over time, which no estimate shows.
-                is_fragile = effort.elementwise_limit == math.inf
-            else:
-                is_fragile = row_of(decision.op).scale not in ("same", "none") and (
-                    self.estimator.of_elementwise(decision) < effort.elementwise_limit
-                )
-            if is_fragile:
-                found[decision.op.identity] = Reason.COARSE
         return found
+
+    def among_elementwise(self, effort: Effort) -> dict[int, Reason]:
+        """The coarse ops without multiply-accumulates."""
+        limit = effort.elementwise_limit
+        return {
+            d.op.identity: Reason.COARSE
+            for d in (self.elementwise if limit > -math.inf else ())
+            # A state's errors pile up over time, which no estimate shows.
+            if (limit == math.inf if _holds_state(d.op) else self._of_elementwise(d) < limit)
+        }
+
+    def _of_elementwise(self, decision: Decision) -> float:
+        is_exact = row_of(decision.op).scale in ("same", "none") or _holds_state(decision.op)
+        return math.inf if is_exact else self.estimator.of_elementwise(decision)
+
+    def within_budget(self, effort: Effort, plain: "FragileOps") -> dict[int, Reason]:
+        """The ops whose int16 buys most for its time. `plain` is for the model as it was."""
+        sqnr = {d.op: self._of_elementwise(d) for d in self.elementwise}
+        sqnr |= {
+            op: self.estimator.of_product(d)
+            for op, d in self.static.items()
+            if macs(op) and d.is_int8
+        }
+        limit, ops = effort.elementwise_limit, list(plain.static)
+        depths = {op.identity: at / len(ops) for at, op in enumerate(ops)}
+        ranks = {
+            op.identity: db
+            + effort.cost_weight * math.log10(work(op) + 1)
+            + effort.depth_weight * depths[op.identity]
+            for op, db in sqnr.items()
+            if db < limit and op.identity in depths
+        }
+        ranked = sorted(ranks, key=ranks.__getitem__)
+
+        def first(count: int) -> dict[int, Reason]:
+            return plain.with_neighbours(dict.fromkeys(ranked[:count], Reason.COARSE))
+
+        def cost(count: int) -> float:
+            wide = first(count)
+            sides = ([op for op in ops if (op.identity in wide) is side] for side in (True, False))
+            return added_share(*sides)
+
+        return first(bisect(range(1, len(ranked) + 1), effort.budget or 0, key=cost))
 
     def among_products(self, effort: Effort) -> dict[int, Reason]:
         """The worst of the other ops, while enough of the work stays static."""

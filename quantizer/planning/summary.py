@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from tflite_quantizer.ops.work import added_share, values
 from tflite_quantizer.planning.kernel_faults import named_fault
 from tflite_quantizer.planning.plan import Decision, Plan
 from tflite_quantizer.planning.reasons import Reason
@@ -32,7 +33,7 @@ def summarize(plan: Plan) -> list[str]:
             "Slower than float on this target:",
             f"  {_named(slow)}: no fast kernel for {forms}",
         ]
-    lines += _elsewhere(plan)
+    lines += _elsewhere(plan) + _cost_of_int16(plan)
     lines += _interface(plan.report.ends)
     if plan.report.oldest_runtime:
         lines.append(f"Oldest runtime: {plan.report.oldest_runtime}.")
@@ -59,6 +60,20 @@ def _elsewhere(plan: Plan) -> list[str]:
         if wrong := by_reason(d.becomes(None, fault) for d, fault in faults if fault):
             lines += [f"Wrong on {other.name}, unless made with --target {other.name}:", *wrong]
     return lines
+
+
+def _cost_of_int16(plan: Plan) -> list[str]:
+    """Of the ops that got it for accuracy. On a CPU the summary gives the whole time instead."""
+    static = [decision for decision in plan.decisions if decision.is_static]
+    wide, narrow = ([d.op for d in static if d.is_int8 is side] for side in (False, True))
+    if plan.target.costs or not any(d.reason and not d.is_int8 for d in static) or not narrow:
+        return []
+    most = [max(sum(t.size for t in values(op)) for op in ops) for ops in (wide, narrow)]
+    memory = max(2 * most[0], most[1]) / max(*most, 1) - 1
+    return [
+        f"int16 in {text.count(len(wide), 'op')} adds about {added_share(wide, narrow):.0%} to an "
+        f"NPU's time, and {memory:.0%} to its memory."
+    ]
 
 
 def _interface(ends: Sequence[End]) -> list[str]:
