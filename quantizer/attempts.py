@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 
+from tflite_quantizer.algorithms.grid import PER_TENSOR
 from tflite_quantizer.execution.check import Check
 from tflite_quantizer.execution.findings import CLOSE_DB
 from tflite_quantizer.ops.macs import macs
@@ -46,7 +48,7 @@ def best_attempt(first: Draft, best: Draft, judge: Judge) -> tuple[Draft, Check]
     """`best` is the first attempt at `first`. More ops get more bits while that helps. Where they
     cannot be float, ranges and weights are then chosen by their effect on the outputs."""
     check, tried = judge(best, -math.inf), best.tried
-    if not can_retry(best) or check.is_good:
+    if not can_retry(best):
         return best, check
     least, target = check.margin_db + MIN_GAIN_DB, first.plan.target
     size = sum(map(macs, first.plan.model.ops()))
@@ -64,7 +66,7 @@ def best_attempt(first: Draft, best: Draft, judge: Judge) -> tuple[Draft, Check]
             log.info("rejected: it gains too little, or less than another")
         return False
 
-    for effort in efforts(target)[1:]:
+    for effort in () if check.is_good else efforts(target)[1:]:
         if (check.is_good and size >= CHEAP_MACS) or (effort.is_last_resort and not check.fails):
             break
         improves(effort, MIN_GAIN_DB * check.is_good)
@@ -77,9 +79,18 @@ def best_attempt(first: Draft, best: Draft, judge: Judge) -> tuple[Draft, Check]
         ):
             break
     is_poor = check.quality_db < CLOSE_DB or check.fails
-    if best.effort and is_poor and first.calls and size <= MAX_FITTED_MACS:
+    most = MAX_FITTED_MACS if is_poor else CHEAP_MACS if _has_one_scale(best) else -1
+    if best.effort and first.calls and size <= most:
         improves(replace(best.effort, fits=True), FREE_DB)
     return best, check
+
+
+def _has_one_scale(draft: Draft) -> bool:
+    """Whether most weights lost their scales for each channel, of which fitting makes up some."""
+    layers = [d for d in draft.plan.decisions if d.is_static and d.weights and d.form]
+    sizes = [d.weights[0].constant.size for d in layers]
+    coarse = (d.reason and d.form and d.form.block == PER_TENSOR for d in layers)
+    return 2 * sum(compress(sizes, coarse)) > sum(sizes)
 
 
 def _passes(check: Check) -> tuple[bool, bool]:

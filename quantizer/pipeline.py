@@ -116,7 +116,7 @@ def planner(request: Request, seen: Mapping[Tensor, Observed]) -> ParamsGenerato
 
         model, successors = with_fixed_shapes(model)
         seen = _inherited(seen, successors)
-    if request.target.costs and not request.exact and any(rule.is_wildcard for rule in rules):
+    if not request.exact and any(rule.is_wildcard for rule in rules):
         model, successors = tidied(model, {rule.operation for rule in rules})
         seen = _inherited(seen, successors)
     return ParamsGenerator(model, request.target, seen)

@@ -65,6 +65,20 @@ def on_gpu(module, path, samples):
         ]
 
 
+def in_mediapipe(module, path, samples):
+    """The scores of an image classifier, by class. The samples are raw pixels."""
+    import mediapipe
+    from mediapipe.tasks.python import BaseOptions, vision
+
+    classifier = vision.ImageClassifier.create_from_options(
+        vision.ImageClassifierOptions(BaseOptions(model_asset_path=path))
+    )
+    for (pixels,) in samples:
+        image = mediapipe.Image(mediapipe.ImageFormat.SRGB, np.ascontiguousarray(pixels[0]))
+        found = classifier.classify(image).classifications[0].categories
+        yield [np.float32([c.score for c in sorted(found, key=lambda c: c.index)])]
+
+
 def run(work, module, model, results):
     with (results / f"{model.stem}.log").open("w") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
@@ -78,7 +92,12 @@ def run(work, module, model, results):
 
 def main():
     runtime, results, *models = sys.argv[1:]
-    work, module = {"cpu": on_cpu, "gpu": on_gpu}[runtime], interpreter_module()
+    work = {"cpu": on_cpu, "gpu": on_gpu, "mediapipe": in_mediapipe}[runtime]
+    module = None if runtime == "mediapipe" else interpreter_module()
+    if module:
+        package = importlib.import_module(module.__name__.partition(".")[0])
+        family = "LiteRT" if package.__name__ == "ai_edge_litert" else "TFLite"
+        Path(results, "release").write_text(f"{family} {package.__version__}")
     for model in models:
         if child := os.fork():
             os.waitpid(child, 0)

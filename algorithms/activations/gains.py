@@ -69,16 +69,12 @@ def for_activations(
     has_other_readers: bool,
     min_improvement: float,
     limits: Doubles,
-    row_spans: Sequence[Doubles] = (),
 ) -> Doubles | None:
     """Gains for tensors that are each quantized with one scale, or None if none help enough.
 
     Full equalization is best for the activations, but moves their unevenness into the readers'
     columns. The candidates lie between, and the least predicted noise wins. Where there are finite
     `limits`, gains stay between 1 and those.
-
-    A layer whose weights have one scale adds noise like that of rounding its output. `row_spans`
-    has, for each such layer that makes the tensors, the range that each row's noise amounts to.
     """
     ranges = [channels.likely_range() for channels in seen]
     below = np.max([-low for low, _ in ranges], axis=0).clip(0)
@@ -96,8 +92,7 @@ def for_activations(
 
     def noise(gains: Doubles) -> float:
         widths = [(hi * gains).max(initial=0) - (lo * gains).min(initial=0) for lo, hi in ranges]
-        rounding = np.mean(np.square(widths)) + sum((s * gains).max() ** 2 for s in row_spans)
-        total = rounding / 255**2 * sum(cost @ gains**-2 for cost in costs)
+        total = np.mean(np.square(widths)) / 255**2 * sum(cost @ gains**-2 for cost in costs)
         for steps, signal, reader in zip(magnitudes, signals, readers, strict=True):
             largest = (steps / gains).max(axis=None if reader.has_one_scale else 1)
             total += np.mean(largest**2) * (variance @ gains**2) / signal
@@ -105,7 +100,7 @@ def for_activations(
 
     def candidate(strength: float, pull: float, lean: float = 1) -> Doubles:
         """`lean` is the intended ratio of the range above zero to the range below it."""
-        peak = _floored(np.max([below * lean, above, *row_spans], axis=0), 0.1)
+        peak = _floored(np.maximum(below * lean, above), 0.1)
         gains = _snapped(columns**pull / peak**strength, limit=256)
         if np.isinf(limits).all():
             return gains

@@ -168,9 +168,7 @@ class _Balancer:
         wanted = MIN_IMPROVEMENT if folded and not group.exits else MIN_IMPROVEMENT_WITH_MUL
         has_others = len(readers) < len(sinks) or bool(group.exits)
         if (first := self._by_columns(group, readers)) is None or np.isfinite(limits).any():
-            found = (channels.row_spans(self.narrow[op], editor) for op in group.makers)
-            spans = [own for own in found if own is not None]
-            gains = choice.for_activations(seen, readers, has_others, wanted, limits, spans)
+            gains = choice.for_activations(seen, readers, has_others, wanted, limits)
         else:
             evened = [replace(reader, rows=reader.rows / first.astype("f4")) for reader in readers]
             scaled = [channels.with_gains(useful, first) for useful in seen]

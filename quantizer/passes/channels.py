@@ -23,7 +23,7 @@ from tflite_quantizer.ops.table import (
     row_of,
 )
 from tflite_quantizer.passes.editor import Editor
-from tflite_quantizer.planning.columns import group_count, known_inputs, source_of
+from tflite_quantizer.planning.columns import group_count, source_of
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.recipe.rule import Form
 from tflite_quantizer.utils.graph.ir import Op, Tensor
@@ -110,20 +110,6 @@ def as_reader(decision: Decision) -> Reader | None:
     rows = weight.constant.sample(SAMPLED_ROWS, weight.axis)
     rows = rows.reshape(len(rows), -1, source.shape[-1])
     return Reader(rows, form.spec.highest, form.block == PER_TENSOR)
-
-
-def row_spans(decision: Decision, editor: Editor) -> Doubles | None:
-    """For a layer with one scale: the 8-bit range whose rounding equals each row's own noise."""
-    form, inputs = (
-        decision.form,
-        known_inputs(decision, editor.observed) if decision.weights else None,
-    )
-    if not (form and form.block == PER_TENSOR and inputs):
-        return None
-    variance = np.maximum(inputs.importance - inputs.mean**2, 0).sum(axis=1, dtype=np.float64)
-    steps = np.abs(decision.weights[0].rows()).max(axis=1) / form.spec.highest
-    spans: Doubles = 255 * steps * np.sqrt(variance)
-    return spans
 
 
 def useful(tensor: Tensor, editor: Editor) -> Channels | None:

@@ -2,13 +2,18 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from tflite_quantizer.algorithms.activations.observer import Observed
-from tflite_quantizer.ops.table import RELU6
+from tflite_quantizer.ops.table import RELU6, STRIDES
+from tflite_quantizer.passes import channels
 from tflite_quantizer.passes.editor import Editor
 from tflite_quantizer.planning.draft import Draft
+from tflite_quantizer.planning.kernel_faults import is_strided_pointwise
+from tflite_quantizer.recipe.rule import Form
+from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 
 TABLE_SPLIT = 64  # Above this share of the range, the table's error stays under 2%.
@@ -27,7 +32,32 @@ def lower_ops(draft: Draft) -> Draft:
                 editor.add(step, op, form)
                 editor.decisions[step] = editor.decisions[step].becomes(form, decision.reason)
             editor.edited[op] = None
+        elif form and given and decision.weights and _loses_stride(op, form, draft.plan.target):
+            _stride_first(op, form, editor)
     return editor.done()
+
+
+def _loses_stride(op: Op, form: Form, target: Target) -> bool:
+    devices = filter(None, (target, target.also_on))
+    is_named = any("strided_pointwise" in device.support(op.kind).faults for device in devices)
+    return is_named and form.kernel == "a8" and is_strided_pointwise(op, replace(form, bits=8))
+
+
+def _stride_first(op: Op, form: Form, editor: Editor) -> None:
+    """GPUs get an integer 1x1 convolution with a stride wrong. A depthwise one picks the pixels."""
+    x, strides = op.required(0), {name: op.options[name] for name in STRIDES}
+    shape = (*op.outputs[0].shape[:3], x.shape[3])
+    extra = (
+        {"shape_signature": (*op.outputs[0].signature[:3], shape[3])} if -1 in x.signature else {}
+    )
+    picked = editor.like(x, "strided", shape=shape, extra=extra)
+    editor.observed[picked] = editor.observed[x]
+    picking = channels.depthwise(x, np.ones(shape[3]), picked, editor)
+    editor.add(
+        replace(picking, options={**picking.options, **strides}), op, channels.exact_form(form)
+    )
+    editor.set_operand(op, 0, picked)
+    editor.set_output(op, op.outputs[0], **dict.fromkeys(STRIDES, 1))
 
 
 def _outruns_table(op: Op, bits: int, editor: Editor) -> bool:

@@ -48,5 +48,5 @@ def ask_for_fitting(draft: Draft) -> Draft:
     decisions = tuple(map(fitted, plan.decisions))
     if decisions == plan.decisions:
         raise RejectedError("no weight can be fitted")
-    remark = "Fitted the weights to the rounded activations, since the check was poor."
+    remark = "Fitted the weights to the rounded activations."
     return replace(draft, plan=replace(plan, decisions=decisions)).remarked(remark)

@@ -196,7 +196,7 @@ class Chooser:
                     Reason.NARROW,
                 )
             elif is_plain and (fault := self._fault_elsewhere(op, form)):
-                form, preference = replace(form, mode="weight_only"), fault
+                form, preference = self._on_floats(op, replace(form, mode="weight_only")), fault
         form = forms.adapted_form(op, weights, form, target)
         nearest, obstacle = forms.nearest_form(op, weights, form, target)
         facts = forms.facts(form, target) if obstacle else {}

@@ -159,6 +159,9 @@ def preferred_form(
         if form.method.keeps_values:
             return replace(form, mode="weight_only"), Reason.SLOW_DYNAMIC if is_dynamic else None
         return FLOAT16, Reason.SLOW_DEPTHWISE if is_dynamic else Reason.DEPTHWISE
+    if layout.use == "dense" and form.mode == "dynamic" and weights[0].channels == 1:
+        is_free = target.safe_from and target.has_float16 and not form.method.keeps_values
+        return (FLOAT16, Reason.LONE_CHANNEL) if is_free else (form, None)
     looked_up = without_activations(form)
     if layout.is_table and form.activations and not obstacle(op, weights, looked_up, target):
         return looked_up, Reason.STATIC_TABLE

@@ -22,7 +22,7 @@ def has_groups(op: Op) -> bool:
     return use == "depthwise"
 
 
-def _is_strided_pointwise(op: Op, form: Form) -> bool:
+def is_strided_pointwise(op: Op, form: Form) -> bool:
     is_strided = any(op.options.get(stride, 1) > 1 for stride in STRIDES)
     return form.bits == 8 and is_strided and op.required(1).shape[1:3] == (1, 1)
 
@@ -55,11 +55,17 @@ FAULTS: dict[Fault, tuple[Reason, tuple[str, ...], Callable[[Op, Form], object]]
         STATIC,
         lambda op, form: (form.kernel == "a16" or form.stored_bits < 8) and has_groups(op),
     ),
-    "strided_pointwise": (Reason.STRIDED_POINTWISE, ("dynamic",), _is_strided_pointwise),
+    # A static one is spelt out instead: see `passes/lowering.py`.
+    "strided_pointwise": (Reason.STRIDED_POINTWISE, ("dynamic",), is_strided_pointwise),
     "dequantized_matrix": (
         Reason.DEQUANTIZED_MATRIX,
         ("weight_only",),
         lambda _, form: not form.is_float16,
+    ),
+    "dequantized_groups": (
+        Reason.DEQUANTIZED_GROUPS,
+        ("weight_only",),
+        lambda op, form: not form.is_float16 and has_groups(op),
     ),
     "dequantized_table": (Reason.DEQUANTIZED_TABLE, ("weight_only",), lambda _, form: True),
     "coarse_table": (Reason.COARSE_TABLE, ANY, lambda _, form: form.block != PER_CHANNEL),

@@ -16,7 +16,8 @@ Kernel = Literal["float", "dynamic", "a8", "a16"]
 WeightFormat = Literal["16t", "8t", "8c", "4t", "4c", "4b", "2t", "2c", "2b"]
 Fault = Literal[
     "lstm_variants", "wrong_padding", "long_rows", "replaced_by_name", "groups",
-    "strided_pointwise", "dequantized_matrix", "dequantized_table", "coarse_table",
+    "strided_pointwise", "dequantized_matrix", "dequantized_groups", "dequantized_table",
+    "coarse_table",
 ]  # fmt: skip
 
 
@@ -58,6 +59,7 @@ class Target:
     costs: str | None = None  # The name of its table of costs. Without one, speed plays no part.
     ran: str = ""  # What its outputs were run on,
     read: str = ""  # and what is known only from sources and manuals.
+    resizes: bool = True  # Whether a caller may resize inputs whose stored shape is fixed.
     packs: bool = True  # Whether weights of fewer than 8 bits may share a byte.
     bias_bits: int = 64  # What a bias must fit in, whatever its type.
     int16_budget: float | None = None  # The share of its time that fragile ops may add.

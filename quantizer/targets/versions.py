@@ -41,10 +41,8 @@ def releases() -> dict[str, Release]:
 def features(op: Op, form: Form, has_weights: bool = True) -> Features:
     if not has_weights:
         return frozenset([form.kernel])
-    grouping = form.weight_format[-1]
-    if op.kind == "FULLY_CONNECTED" and op.outputs[0].shape[-1:] == (1,):
-        grouping = grouping.replace("c", "t")  # A lone channel has one scale either way.
-    found = [form.kernel, f"w{form.stored_bits}", grouping]
+    found = [form.kernel, f"w{form.stored_bits}", form.weight_format[-1]]
+    found += ["lone"] * (op.outputs[0].shape[-1:] == (1,))
     found += ["rows"] * (len(op.outputs[0].shape) > 2)
     found += ["batches"] * (len((op.operand(1) or op.outputs[0]).shape) > 2)
     return frozenset(found)

@@ -8,7 +8,7 @@ from tflite_quantizer.utils.graph.ir import Op, Tensor
 from tflite_quantizer.utils.modelfile.schema import TYPES
 
 
-def gather_as_lookup(op: Op, version: int, emitter: Emitter) -> Op:
+def gather_as_lookup(op: Op, version: int, resizes: bool, emitter: Emitter) -> Op:
     """Emits all but the last of the ops, which takes the place and the identity of `op`."""
     table, ids, (output,) = op.required(0), op.required(1), op.outputs
 
@@ -30,6 +30,8 @@ def gather_as_lookup(op: Op, version: int, emitter: Emitter) -> Op:
     rows = between("rows", output.type, (ids.size, *table.shape[1:]))
     emitter.emit("EMBEDDING_LOOKUP", [vector, table], rows, version=version)
 
+    if output.shape and not (resizes or -1 in output.signature):
+        return last("RESHAPE", rows, emitter.indices(output, "shape", output.shape))
     # The shape is read at run time, since callers resize their inputs.
     shape = emitter.indices(output, "row_shape", table.shape[1:])
     if not is_scalar:

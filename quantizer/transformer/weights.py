@@ -26,7 +26,8 @@ def rewrite_weights(op: Op, decision: Decision, encodings: Encodings, emitter: E
     op = with_weights(op, decision, encodings, emitter)
     use = features(decision.op, form) | ({"c"} if has_groups(op) else set())
     if form.mode == "dynamic" and op.kind == "GATHER":
-        return gather_as_lookup(op, version("EMBEDDING_LOOKUP", use), emitter)
+        resizes = encodings.target.resizes and not encodings.target.fixed_shapes
+        return gather_as_lookup(op, version("EMBEDDING_LOOKUP", use), resizes, emitter)
     if form.mode == "dynamic":
         op = with_options(op, {"asymmetric_quantize_inputs": True})  # Half the error after ReLU.
         op = replace(op, version=max(op.version, version(op.kind, use)))
