@@ -52,6 +52,7 @@ setup(
             "jsonschema",
             "mypy",
             "pytest",
+            "pytest-xdist",
             "ruff",
             # Where it has a wheel. Elsewhere the tests leave that runtime out.
             "tflite-micro; sys_platform == 'linux' and platform_machine == 'x86_64'"

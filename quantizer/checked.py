@@ -17,6 +17,7 @@ from tflite_quantizer.pipeline import planner, start
 from tflite_quantizer.planning.draft import Draft, RejectedError, Request
 from tflite_quantizer.planning.interface import dead_inputs
 from tflite_quantizer.planning.speed import slow_ops
+from tflite_quantizer.planning.unseen import with_no_more_room
 from tflite_quantizer.targets.costs import read_costs
 from tflite_quantizer.utils.errors import (
     AccuracyError,
@@ -95,7 +96,8 @@ class _Run:
         if self.uses_data and not self.seen:
             statistics = self.calibration.statistics(any(r.is_static for r in request.rules))
             self.seen = statistics.bind(request.source)
-            self.seen_in_rehearsal = statistics.without_held_out.bind(request.source)
+            fewer = statistics.without_held_out.bind(request.source)
+            self.seen_in_rehearsal = with_no_more_room(fewer, self.seen)
         first = self.start(request, self.seen)
         if not (self.calls and request.check):
             why = "that takes samples, and saved statistics hold none"

@@ -16,7 +16,7 @@ MODEL, TOKENIZER, WEIGHTS = 3, 4, 7
 WIDTH, CACHE, PREFILL = 64, 256, 4
 
 
-def container(models, weights=None):
+def container(models, weights=None, is_for_engine=False):
     """`models` and `weights` map section types to bytes. A tokenizer sits after the first."""
     builder = lm.LitertLmFileBuilder()
     builder.add_system_metadata(lm.Metadata("author", "tests", lm.DType.STRING))
@@ -26,6 +26,8 @@ def container(models, weights=None):
             Path(folder, name).write_bytes(content)
             return str(Path(folder, name))
 
+        if is_for_engine:
+            builder.add_llm_metadata(file("metadata.pb", b"\x28\x01"))
         for number, (kind, model) in enumerate(models.items()):
             builder.add_tflite_model(file(kind, model), lm.TfLiteModelType(kind))
             if kind in (weights or {}):

@@ -30,7 +30,7 @@ def pairs(model, result, draw, output=0, count=8):
     """For each runtime of the target, an output of the float and the new model on fresh inputs."""
     samples, quantized = drawn(draw, count, 2), result.to_bytes()
     expected = np.array([run(model, x, "builtin")[output] for x in samples])
-    for runtime in RUNTIMES[result.plan.target.name] or LITERT:
+    for runtime in RUNTIMES.get(result.plan.target.name) or LITERT:
         yield expected, np.array([run(quantized, x, runtime)[output] for x in samples])
 
 

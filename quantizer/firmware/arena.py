@@ -6,13 +6,15 @@ import numpy as np
 
 from tflite_quantizer.execution.runtime import MicroRunner
 from tflite_quantizer.ops.table import row_of
-from tflite_quantizer.utils.graph.codes import Array
+from tflite_quantizer.utils.graph.codes import Array, scale_count
 from tflite_quantizer.utils.graph.ir import Model, Subgraph, Tensor
 from tflite_quantizer.utils.modelfile.schema import type_bits
 from tflite_quantizer.utils.system.child import arrays_from_child
 
 ALIGNMENT, SECONDS = 16, 60
-SPARE = 1 / 16  # For the scratch buffers of vendors' kernels. A round figure.
+# For the scratch buffers of vendors' kernels. A small arena has room already, in what Micro needs
+# only while it loads. Round figures.
+SPARE, SMALL_BYTES = 1 / 16, 1 << 14
 # What the interpreter keeps for itself on a 64-bit host, rounded up: for the model, each tensor,
 # each op, and each output channel of an integer layer.
 BYTES_FOR_MODEL, BYTES_FOR_TENSOR, BYTES_FOR_OP, BYTES_FOR_CHANNEL = 1536, 40, 224, 8
@@ -41,14 +43,16 @@ def measured(content: bytes, model: Model) -> int:
     while high - low > max(ALIGNMENT, high // 256):
         middle = aligned((low + high) // 2)
         low, high = (low, middle) if suffices(middle) else (middle, high)
-    return aligned(high * (1 + SPARE))
+    return aligned(high + SPARE * max(high - SMALL_BYTES, 0))
 
 
 def estimated(model: Model) -> int:
     """From the shapes, for where Micro is not installed or cannot run the model."""
     ops, tensors = list(model.ops()), list(model.tensors())
-    layers = (op for op in ops if row_of(op).weights and op.outputs[0].quantization)
-    channels = sum(max(op.outputs[0].shape[-1:], default=1) for op in layers)
+    filters = (
+        op.required(1) for op in ops if row_of(op).is_convolution or row_of(op).use == "dense"
+    )
+    channels = sum(map(scale_count, filters))
     kept = sum(_nbytes(tensor) for tensor in tensors if tensor.is_variable)
     kept += sum(_nbytes(op.outputs[0]) for op in ops if op.kind == "READ_VARIABLE")
     kept += BYTES_FOR_MODEL + BYTES_FOR_TENSOR * len(tensors) + BYTES_FOR_OP * len(ops)

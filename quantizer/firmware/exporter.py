@@ -7,8 +7,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from tflite_quantizer.comparison.random_inputs import random_calls
 from tflite_quantizer.execution.runtime import MicroRunner, Runner, micro_runtime
 from tflite_quantizer.execution.sweep import nameless_entry
@@ -20,7 +18,7 @@ from tflite_quantizer.planning.boundaries import variables
 from tflite_quantizer.source import ModelLike, open_source
 from tflite_quantizer.targets.loading import find_target
 from tflite_quantizer.utils.errors import QuantizerError, QuantizerWarning, TargetError, shown
-from tflite_quantizer.utils.graph.codes import Array
+from tflite_quantizer.utils.graph.codes import Array, scale_count
 from tflite_quantizer.utils.graph.ends import End, ends
 from tflite_quantizer.utils.graph.ir import Model
 from tflite_quantizer.utils.modelfile.metadata import OFFLINE_PLAN
@@ -117,10 +115,7 @@ def _main_ends(model: Model) -> list[End]:
 
 
 def _per_channel_matrices(model: Model) -> list[str]:
-    grids = (op.required(1).quantization for op in model.ops() if row_of(op).use == "dense")
-    if not any(
-        grid and isinstance(grid.scale, np.ndarray) and grid.scale.size > 1 for grid in grids
-    ):
+    if not any(row_of(op).use == "dense" and scale_count(op.required(1)) > 1 for op in model.ops()):
         return []
     return [
         "its dense layers have a scale for each channel, which some vendors' kernels get wrong; "

@@ -15,7 +15,7 @@ from tflite_quantizer.ops.table import NO_ACTIVATION, RELU6, fused_activation
 from tflite_quantizer.passes import channels
 from tflite_quantizer.passes.balancing import MIN_IMPROVEMENT_WITH_MUL, balance_channels
 from tflite_quantizer.passes.editor import Editor
-from tflite_quantizer.planning.bounds import find_swishes
+from tflite_quantizer.planning.bounds import SWISH_FLOOR, find_swishes
 from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 
@@ -25,8 +25,9 @@ def open_gates(draft: Draft) -> Draft:
     for graph in draft.plan.model.subgraphs:
         for gate, product in find_swishes(graph):
             if _is_worth_it(gate, [gate, product], editor):
-                x = gate.required(0)
-                editor.set_operand(gate, 0, _depthwise(x, 1, 0, gate, editor.observed[x], editor))
+                seen = _keep_saturation(x := gate.required(0), editor)
+                span = Observed.spanning(seen.low, min(seen.high, -SWISH_FLOOR))
+                editor.set_operand(gate, 0, _depthwise(x, 1, 0, gate, span, editor))
         for op in (op for op in graph.ops if op.kind == "HARD_SWISH"):
             if _is_worth_it(op, [op], editor):
                 _spell_hard_swish(op, editor)
@@ -88,11 +89,18 @@ def _is_worth_it(gate: Op, ops: list[Op], editor: Editor) -> bool:
     return is_spelt_anyway or _is_uneven(x, editor)
 
 
+def _keep_saturation(x: Tensor, editor: Editor) -> Observed:
+    """The spelt-out ops no longer show that x may be clipped from below, so its statistics must."""
+    seen, (low, _) = editor.observed[x], editor.draft.bounds.useful(x) or (0, 0)
+    editor.observed[x] = replace(seen, low=low, channels=channels.useful(x, editor))
+    return editor.observed[x]
+
+
 def _spell_hard_swish(op: Op, editor: Editor) -> None:
     """u * relu6(6 u + 3), where the layer before it makes u = x / 6."""
     x = op.required(0)
     sixth = np.full(x.shape[-1], 1 / 6)
-    editor.observed[x] = replace(editor.observed[x], channels=channels.useful(x, editor))
+    _keep_saturation(x, editor)
     layer, u = editor.decisions[editor.index.producers[x]], editor.like(x, "sixth")
     editor.observed[u] = editor.observed[channels.rescaled(x, sixth, editor)]
     editor.set_output(layer.op, u)

@@ -19,6 +19,7 @@ from tflite_quantizer.recipe.matching import scope
 from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.errors import NothingToDoError, TargetError
+from tflite_quantizer.utils.graph.codes import scale_count
 from tflite_quantizer.utils.graph.ir import Model, Op, Tensor
 from tflite_quantizer.utils.grouping import group_by
 
@@ -36,7 +37,9 @@ def verify(draft: Draft) -> Draft:
         if op.position is None or (decision and decision.form):  # Added or changed by a pass.
             for problem in _kernel_problems(op, model, target):
                 problems[f"{problem}, which is a fault in tflite-quantizer"].append(op)
-        if blocker := _blocker(op, target, decision, op.identity in plan.on_host):
+        # A float op that the transformer adds serves another, and runs where that one does.
+        on_host = op.identity in plan.on_host or (op.position is None and not decision)
+        if blocker := _blocker(op, target, decision, on_host):
             problems[blocker].append(op)
     for ops in _disagreeing_variables(model):
         problems["they give one variable different formats"] += ops
@@ -100,7 +103,7 @@ def _blocker(op: Op, target: Target, decision: Decision | None, on_host: bool) -
             return f"{name} takes only {', '.join(types).lower()} as its operand {key}"
     if (
         op.kind == "DEQUANTIZE"
-        and _scale_count(op.operands[0]) > 1
+        and scale_count(op.operands[0]) > 1
         and "8c" not in target.weight_only
     ):
         return f"{name} dequantizes only tensors with one scale"
@@ -115,11 +118,6 @@ def _is_float(tensor: Tensor) -> bool:
     return tensor.type.startswith(("FLOAT", "BFLOAT", "COMPLEX"))
 
 
-def _scale_count(tensor: Tensor) -> int:
-    given = tensor.quantization
-    return given.scale.nbytes // 4 if given and given.scale is not None else 0
-
-
 def _kernel_problems(op: Op, model: Model, target: Target) -> Iterator[str]:
     row = row_of(op)
     weights = op.operand(row.weights.operands[0]) if row.weights else None
@@ -127,7 +125,7 @@ def _kernel_problems(op: Op, model: Model, target: Target) -> Iterator[str]:
     kernel = f"a{16 if activations[0].type == 'INT16' else 8}" if activations else "dynamic"
     if weights and weights.quantization and weights.data is not None and row.use != "recurrent":
         given = weights.quantization
-        grouping = "b" if given.blocks else "t" if _scale_count(weights) == 1 else "c"
+        grouping = "b" if given.blocks else "t" if scale_count(weights) == 1 else "c"
         # A lone channel has one scale either way.
         accepted = " ".join(target.weight_kernels(op.kind, kernel)).replace("c", "ct").split()
         bits = weights.type.removeprefix("INT")

@@ -1,7 +1,6 @@
 """Finds the ops that integer activations would ruin, by structure and by measured statistics."""
 
 import math
-from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tflite_quantizer.ops.macs import macs
@@ -22,6 +21,7 @@ from tflite_quantizer.utils.text import quoted
 MAX_RANGE_RATIO = 16.0
 MIN_LEVELS = 4  # A part of a join that is left fewer gets a warning.
 MIN_LONG_SOFTMAX = 32  # From this length on, an average weight is at most 8 steps of 1/256.
+MAX_CANDIDATES = 200  # For a budget of int16, so that the search stays quick.
 
 
 def _widths(tensors: Iterable[Tensor], bounds: Bounds) -> dict[Tensor, float]:
@@ -87,26 +87,27 @@ class FragileOps:
             for op, d in self.static.items()
             if macs(op) and d.is_int8
         }
-        limit, ops = effort.elementwise_limit, list(plain.static)
-        depths = {op.identity: at / len(ops) for at, op in enumerate(ops)}
+        ops = {op.identity: op for op, decision in plain.static.items() if decision.is_int8}
+        depths = {identity: at / len(ops) for at, identity in enumerate(ops)}
         ranks = {
-            op.identity: db
+            ops[op.identity]: db
             + effort.cost_weight * math.log10(work(op) + 1)
             + effort.depth_weight * depths[op.identity]
             for op, db in sqnr.items()
-            if db < limit and op.identity in depths
+            if db < effort.elementwise_limit and op.identity in ops
         }
-        ranked = sorted(ranks, key=ranks.__getitem__)
-
-        def first(count: int) -> dict[int, Reason]:
-            return plain.with_neighbours(dict.fromkeys(ranked[:count], Reason.COARSE))
-
-        def cost(count: int) -> float:
-            wide = first(count)
-            sides = ([op for op in ops if (op.identity in wide) is side] for side in (True, False))
-            return added_share(*sides)
-
-        return first(bisect(range(1, len(ranked) + 1), effort.budget or 0, key=cost))
+        wide: set[Op] = set()
+        for op in sorted(ranks, key=ranks.__getitem__)[:MAX_CANDIDATES]:
+            # A tensor has 16 bits only if the ops at both of its ends do.
+            near = [
+                *map(plain.index.producers.get, op.operands),
+                op,
+                *plain.index.users[op.outputs[0]],
+            ]
+            more = wide | {o for o in near if o and o.identity in ops and not _holds_state(o)}
+            if added_share(more, set(ops.values()) - more) <= (effort.budget or 0):
+                wide = more
+        return {op.identity: Reason.COARSE for op in wide}
 
     def among_products(self, effort: Effort) -> dict[int, Reason]:
         """The worst of the other ops, while enough of the work stays static."""

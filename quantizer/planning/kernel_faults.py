@@ -4,14 +4,21 @@ from collections.abc import Callable, Sequence
 
 from tflite_quantizer.algorithms.grid import PER_CHANNEL
 from tflite_quantizer.ops.constants import integers
-from tflite_quantizer.ops.table import RELU, STRIDES, TANH, fused_activation, row_of
+from tflite_quantizer.ops.table import (
+    RELU,
+    STRIDES,
+    TANH,
+    fused_activation,
+    is_lstm_variant,
+    row_of,
+)
 from tflite_quantizer.planning.reasons import Reason
 from tflite_quantizer.planning.weights import Weight
 from tflite_quantizer.recipe.rule import Form
 from tflite_quantizer.targets.profile import Fault, Target
 from tflite_quantizer.utils.graph.ir import Op
 
-LSTM_LAYER_NORM, LSTM_EXTRAS = range(20, 24), (9, 10, 11, 16)  # The extras: peepholes, projection.
+LSTM_LAYER_NORM = range(20, 24)
 LONG_ROW = 512  # A sum of this many exponentials asks for a shift beyond 31 bits.
 
 
@@ -33,7 +40,7 @@ FAULTS: dict[Fault, tuple[Reason, tuple[str, ...], Callable[[Op, Form], object]]
     "lstm_variants": (
         Reason.LSTM_VARIANT,
         STATIC,
-        lambda op, _: op.operand(1) is None or any(map(op.operand, LSTM_EXTRAS)),
+        lambda op, _: is_lstm_variant(op),
     ),
     "wrong_padding": (
         Reason.WRONG_PADDING,

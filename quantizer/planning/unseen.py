@@ -33,6 +33,18 @@ def anticipated(
     return seen
 
 
+def with_no_more_room(
+    fewer: Mapping[Tensor, Observed], whole: Mapping[Tensor, Observed]
+) -> dict[Tensor, Observed]:
+    """For a rehearsal. If its fewer samples earned it room that the finished model does not get,
+    it would hide that model's clipping."""
+    enough = {tensor for tensor, seen in whole.items() if seen.samples >= FEW_SAMPLES}
+    return {
+        t: replace(own, samples=whole[t].samples) if t in enough else own
+        for t, own in fewer.items()
+    }
+
+
 def _with_room(seen: Observed) -> Observed:
     if seen.samples >= FEW_SAMPLES:
         return seen

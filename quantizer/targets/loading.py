@@ -11,7 +11,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from tflite_quantizer.ops.table import OPS
 from tflite_quantizer.recipe.rule import ANY_OP
 from tflite_quantizer.targets import costs
-from tflite_quantizer.targets.profile import Fallback, Kernel, Support, Target
+from tflite_quantizer.targets.profile import LOWERED, Fallback, Kernel, Support, Target
 from tflite_quantizer.targets.versions import releases
 from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import TargetError, shown, unknown
@@ -165,6 +165,8 @@ def _check_entry(entry: Json) -> None:
     if not all(key.isdecimal() for key in entry.get("operand_types", ())):
         raise TargetError("the keys of operand_types must be the numbers of operands")
     for kind in entry["kinds"]:
+        if entry.get("lowered") and kind not in LOWERED:
+            raise TargetError(f"{kind} cannot be lowered; only {', '.join(LOWERED)} can")
         layout = OPS[kind].weights if kind in OPS else None
         for mode, formats in entry.get("weights", {}).items():
             known = layout.kernels.get(mode, "") if layout else ""

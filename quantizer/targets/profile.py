@@ -19,6 +19,7 @@ Fault = Literal[
     "strided_pointwise", "dequantized_matrix", "dequantized_groups", "dequantized_table",
     "coarse_table",
 ]  # fmt: skip
+LOWERED = ("HARD_SWISH", "LEAKY_RELU", "SQUARE", "SQUARED_DIFFERENCE")  # By `passes/lowering.py`.
 
 
 @dataclass(frozen=True)

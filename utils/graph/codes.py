@@ -49,3 +49,8 @@ def from_real(values: Array, tensor: Tensor) -> Array:
             values = np.rint(values / parameters[0]) + parameters[1]
         values = np.clip(values, limits.min, limits.max)
     return np.asarray(values).astype(dtype, copy=False)
+
+
+def scale_count(tensor: Tensor) -> int:
+    given = tensor.quantization
+    return given.scale.nbytes // 4 if given and given.scale is not None else 0
