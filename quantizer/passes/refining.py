@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tflite_quantizer.algorithms.activations.observer import Observed
 from tflite_quantizer.algorithms.registry import FITTED, MIN_MAX
-from tflite_quantizer.passes.editor import untouchable
+from tflite_quantizer.passes.editor import Editor
 from tflite_quantizer.planning.applicability import can_fit
 from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.planning.draft import Draft, RejectedError
@@ -32,7 +32,7 @@ def give_room(draft: Draft) -> Draft:
 
 
 def ask_for_fitting(draft: Draft) -> Draft:
-    plan, fixed = draft.plan, untouchable(draft.plan.decisions)
+    plan, fixed = draft.plan, Editor(draft).shared
 
     def fitted(decision: Decision) -> Decision:
         form, rule = decision.form, decision.rule
