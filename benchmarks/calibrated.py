@@ -68,10 +68,8 @@ def run_job(job, arguments, work):
         "-o",
         output,
     ]
-    commands = {
-        "tflq": tflq
-        + (["--calibration", data, "--samples", str(count)] if count else ["--no-check"])
-    }
+    tflq += ["--calibration", data, "--samples", str(count)] if count else []
+    commands = {"tflq": tflq, "unchecked": [*tflq, "--no-check"]}
     if arguments.peer:
         recipe = as_argument(theirs or ours, work / "theirs.json")
         commands["peer"] = [arguments.peer, "-c", PEER, model, recipe, data, str(count), output]
@@ -88,10 +86,9 @@ def run_job(job, arguments, work):
     def cost(tool):
         if (result := found.get(tool)) is None or result.error:
             return result.error if result else "-"
-        ratio = "" if tool == "tflq" else f" ({result.seconds / found['tflq'].seconds:.1f}x)"
-        return f"{result.seconds:.1f} s{ratio}, {result.peak_mib:,.0f} MiB"
+        return f"{result.seconds:.1f} s, {result.peak_mib:,.0f} MiB"
 
-    return [name, what, str(count or "-"), *map(cost, ("tflq", "peer", "tuned"))]
+    return [name, what, str(count or "-"), *map(cost, ("tflq", "unchecked", "peer", "tuned"))]
 
 
 def main():
@@ -103,7 +100,8 @@ def main():
     parser.add_argument("--only", default="", metavar="REGEX", help="searched in 'MODEL JOB'")
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
-    print("| Model | Job | Samples | tflq | Peer | Peer, a thread per core |\n" + "|---" * 6 + "|")
+    print("| Model | Job | Samples | tflq | `--no-check` | Peer | Peer, a thread per core |")
+    print("|---" * 7 + "|")
     for job in JOBS:
         if re.search(arguments.only, " ".join(job[:2])):
             with tempfile.TemporaryDirectory() as work:

@@ -91,11 +91,18 @@ def resnet50():
     return classifier(network, lambda output: output.logits)
 
 
-def mobilenet_v3():
+def from_timm(name):
     import timm
 
-    network = timm.create_model("mobilenetv3_small_100.lamb_in1k", pretrained=True)
-    return classifier(network, lambda output: output)
+    return classifier(timm.create_model(name, pretrained=True), lambda output: output)
+
+
+def mobilenet_v3():
+    return from_timm("mobilenetv3_small_100.lamb_in1k")
+
+
+def efficientnet_b0():
+    return from_timm("efficientnet_b0.ra_in1k")
 
 
 def whisper_tiny_encoder():
@@ -109,6 +116,7 @@ MODELS = [
     (minilm, "text", sentences),
     (resnet50, "images", photos),
     (mobilenet_v3, "images", photos),
+    (efficientnet_b0, "images", photos),
     (whisper_tiny_encoder, "speech", spectrograms),
 ]
 

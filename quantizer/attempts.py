@@ -74,9 +74,9 @@ def best_attempt(first: Draft, best: Draft, judge: Judge) -> tuple[Draft, Check]
         return best, check
     least = -math.inf  # These cost no speed, so less of a gain will do.
     for room in ROOMS:
-        if check.is_good or not (
-            best.effort and improves(replace(best.effort, room=room), FREE_DB)
-        ):
+        if check.is_good or not best.effort:
+            break
+        if not improves(replace(best.effort, room=room), FREE_DB):
             break
     is_poor = check.quality_db < CLOSE_DB or check.fails
     most = MAX_FITTED_MACS if is_poor else CHEAP_MACS if _has_one_scale(best) else -1

@@ -12,6 +12,7 @@ from runtimes import kinds, ops, run, sqnr, type_of
 from signal_helpers import planned, worst
 
 from tflite_quantizer import Quantizer
+from tflite_quantizer.comparison import rescaling
 from tflite_quantizer.targets.loading import find_target
 from tflite_quantizer.utils.modelfile.writer import lay_out
 
@@ -83,6 +84,13 @@ def test_the_rewritten_float_model_gives_the_same_values(activation):
     rewritten = lay_out(planned(model, draw, "edgetpu").plan.model).to_bytes()
     assert "DEPTHWISE_CONV_2D" in kinds(rewritten)
     assert sqnr(run(model, x)[0], run(rewritten, x)[0]) > 100
+
+
+def test_compare_recovers_the_gain_of_a_channel_that_hardly_varies():
+    values = 1 + np.random.default_rng(0).standard_normal((256, 4)) * [1e-3, 0.01, 0.3, 1]
+    gains = np.float32([8, 0.5, 2, 1])
+    found = rescaling.fit([(values, np.rint(values * gains * 20) / 20)])
+    assert np.array_equal(found.gain, gains) and not found.offset.any()
 
 
 def test_even_channels_get_no_added_op():

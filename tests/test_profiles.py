@@ -35,6 +35,8 @@ def test_a_profile_extends_one_of_ours(tmp_path):
 def test_a_profile_as_people_save_it(encoding, tmp_path):
     expected = static(perceptron(), target=written(tmp_path, OWN))
     loose = OWN | {
+        "version": "1.0",
+        "packs": "False",
         "extends": "NPU",
         "ops": [{"Kinds": ["fully_connected"], "weights": {"A8": "8t"}}],
     }

@@ -27,6 +27,12 @@ class Rescaling:
         return np.asarray((stored - self.offset) / self.gain)
 
 
+def _stepped(slope: Array) -> Array:
+    """Gains come in steps, so rounding takes the noise out of a fit."""
+    octaves = np.log2(np.where(slope > 0, slope, 1))
+    return np.asarray(np.exp2(np.rint(octaves * STEPS_PER_OCTAVE) / STEPS_PER_OCTAVE))
+
+
 def fit(pairs: Iterable[tuple[Array, Array]]) -> Rescaling:
     """A least-squares fit to pairs of float values and what the model stored for them."""
     sums: Array = np.zeros((6, 1))
@@ -37,13 +43,15 @@ def fit(pairs: Iterable[tuple[Array, Array]]) -> Rescaling:
             sums = sums + np.array([term.sum(0) for term in terms])
         _, mean_x, mean_y, mean_xx, mean_xy, mean_yy = sums / sums[0]
         variance = mean_xx - mean_x**2
-        slope = (mean_xy - mean_x * mean_y) / variance
-        slope = np.where((variance > 1e-10 * mean_xx) & (slope > 0), slope, 1)
-        # Gains come in steps, so rounding takes the noise out of the fit.
-        gain = np.exp2(np.rint(np.log2(slope) * STEPS_PER_OCTAVE) / STEPS_PER_OCTAVE)
+        # Where a channel hardly varies, only the line through zero tells its gain.
+        plain = _stepped(mean_xy / mean_xx)
+        gain = np.where(
+            variance > 1e-10 * mean_xx, _stepped((mean_xy - mean_x * mean_y) / variance), plain
+        )
         offset = mean_y - gain * mean_x
         noise = mean_yy - 2 * gain * mean_xy + gain**2 * mean_xx - offset**2
+        plain_noise = mean_yy - 2 * plain * mean_xy + plain**2 * mean_xx
         # Rounded weights shift channels a little too, and that must stay this layer's error.
-        if np.square(offset).sum() < MIN_OFFSET * noise.sum():
-            offset[:] = 0
+        if (plain_noise - noise).sum() < MIN_OFFSET * noise.sum():
+            gain, offset = plain, np.zeros_like(offset)
         return Rescaling(gain.astype(np.float32), offset.astype(np.float32))

@@ -43,9 +43,7 @@ def balance_excitations(draft: Draft) -> Draft:
         gate, (product,) = op.required(at), op.outputs
         is_gate = gate.shape[1:] == (1, 1, *product.shape[3:]) and gate.size < product.size
         maker = editor.index.producers.get(gate)
-        if not (
-            is_gate and maker and maker in editor.decisions and editor.decisions[maker].is_int8
-        ):
+        if not (is_gate and maker and _is_int8(maker, editor)):
             continue
         if channels.useful(gate, editor) and _is_uneven(product, editor):
             source, factor = _before_factor(maker, editor)
@@ -66,6 +64,10 @@ def _before_factor(op: Op, editor: Editor) -> tuple[Tensor, float]:
     return result, 1
 
 
+def _is_int8(op: Op, editor: Editor) -> bool:
+    return op in editor.decisions and editor.decisions[op].is_int8
+
+
 def _is_uneven(tensor: Tensor, editor: Editor) -> bool:
     if (seen := channels.useful(tensor, editor)) is None:
         return False
@@ -77,11 +79,9 @@ def _is_worth_it(gate: Op, ops: list[Op], editor: Editor) -> bool:
     x, decisions = gate.required(0), editor.decisions
     layer = decisions.get(maker) if (maker := editor.index.producers.get(x)) else None
     is_private = set(editor.index.users[x]) == set(ops) and x not in editor.index.outputs
-    if not (
-        layer and is_private and len(x.shape) == 4 and channels.has_rows(layer)
-    ) or fused_activation(layer.op):
+    if not (layer and is_private and len(x.shape) == 4 and channels.has_rows(layer)):
         return False
-    if not all(op in decisions and decisions[op].is_int8 for op in (layer.op, *ops)):
+    if fused_activation(layer.op) or not all(_is_int8(op, editor) for op in (layer.op, *ops)):
         return False
     if not channels.useful(x, editor) or layer.storage in editor.shared:
         return False

@@ -190,13 +190,11 @@ class Chooser:
         if self.is_free(rule):
             form, preference = forms.preferred_form(op, weights, form, target)
             is_plain = form.mode == "dynamic" and form.bits == 8 and weights
-            if is_plain and self.speeds.is_narrow(decision):
-                form, preference = (
-                    self._on_floats(op, replace(form, mode="weight_only")),
-                    Reason.NARROW,
-                )
-            elif is_plain and (fault := self._fault_elsewhere(op, form)):
-                form, preference = self._on_floats(op, replace(form, mode="weight_only")), fault
+            is_narrow = is_plain and self.speeds.is_narrow(decision)
+            if is_plain and (
+                why := Reason.NARROW if is_narrow else self._fault_elsewhere(op, form)
+            ):
+                form, preference = self._on_floats(op, replace(form, mode="weight_only")), why
         form = forms.adapted_form(op, weights, form, target)
         nearest, obstacle = forms.nearest_form(op, weights, form, target)
         facts = forms.facts(form, target) if obstacle else {}

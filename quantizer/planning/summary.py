@@ -54,7 +54,7 @@ def _elsewhere(plan: Plan) -> list[str]:
         return is_excluded or d.op.identity in plan.on_host or target.support(d.op.kind).on_host
 
     if hosted := list(filter(is_hosted, plan.decisions)):
-        lines.append(f"On the CPU beside the accelerator: {_named(hosted)}.")
+        lines.append(f"On the CPU beside the accelerator: {_named(hosted)}")
     if other := target.also_on:
         faults = ((d, named_fault(d.op, d.form, other)) for d in plan.decisions if d.form)
         if wrong := by_reason(d.becomes(None, fault) for d, fault in faults if fault):

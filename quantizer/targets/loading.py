@@ -1,7 +1,9 @@
 """Finds and reads profiles: ours by name, and a user's by path."""
 
+import json
 import os
 from collections import abc
+from contextlib import suppress
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from pathlib import Path
@@ -76,7 +78,7 @@ def _checked(path: Path) -> Json:
     own = _json(path)
     if not isinstance(own, dict) or "version" not in own:
         raise TargetError(f'{path} is no profile: it must be an object with "version": 1')
-    if own["version"] != FORMAT_VERSION:
+    if _unquoted(own["version"]) != FORMAT_VERSION:
         found = shown(own["version"])
         raise TargetError(f"{path} has format version {found}; upgrade tflite-quantizer")
     try:
@@ -128,6 +130,7 @@ def _conformed(value: Any, shape: Any, key: str) -> Any:
         shape = get_type_hints(shape)
     wanted = {abc.Sequence: list, abc.Mapping: dict, None: shape}[origin]
     wanted = wanted if isinstance(wanted, type) else type(wanted)
+    value = _unquoted(value) if wanted in (bool, int, float) else value
     if type(value) is not wanted and (type(value), wanted) != (int, float):
         raise TargetError(f"{key} must be {_KINDS[wanted]}, not {shown(value)}")
     if wanted is list:
@@ -141,6 +144,13 @@ def _conformed(value: Any, shape: Any, key: str) -> Any:
             for name, own in keys.items()
         }
     return value
+
+
+def _unquoted(value: Any) -> Any:
+    """A number or a truth value, however it was written: 1, 1.0 or "1"."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(value.lower()) if isinstance(value, str) else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 _KINDS = {
