@@ -216,9 +216,3 @@ def fused_activation(op: Op) -> int:
 
 def selects(op: Op) -> bool:
     return row_of(op).selects or op.custom_code == DETECTION_OP
-
-
-def is_lstm_variant(op: Op) -> bool:
-    """Whether it has coupled gates, peepholes or a projection."""
-    is_lstm = op.kind == "UNIDIRECTIONAL_SEQUENCE_LSTM"
-    return is_lstm and (op.operand(1) is None or any(map(op.operand, (9, 10, 11, 16))))

@@ -9,7 +9,6 @@ from tflite_quantizer.ops.table import (
     STRIDES,
     TANH,
     fused_activation,
-    is_lstm_variant,
     row_of,
 )
 from tflite_quantizer.planning.reasons import Reason
@@ -18,7 +17,7 @@ from tflite_quantizer.recipe.rule import Form
 from tflite_quantizer.targets.profile import Fault, Target
 from tflite_quantizer.utils.graph.ir import Op
 
-LSTM_LAYER_NORM = range(20, 24)
+LSTM_LAYER_NORM, LSTM_EXTRAS = range(20, 24), (9, 10, 11, 16)  # The extras: peepholes, projection.
 LONG_ROW = 512  # A sum of this many exponentials asks for a shift beyond 31 bits.
 
 
@@ -40,7 +39,7 @@ FAULTS: dict[Fault, tuple[Reason, tuple[str, ...], Callable[[Op, Form], object]]
     "lstm_variants": (
         Reason.LSTM_VARIANT,
         STATIC,
-        lambda op, _: is_lstm_variant(op),
+        lambda op, _: op.operand(1) is None or any(map(op.operand, LSTM_EXTRAS)),
     ),
     "wrong_padding": (
         Reason.WRONG_PADDING,

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from tflite_quantizer.ops.table import OPS, is_lstm_variant
+from tflite_quantizer.ops.table import OPS
 from tflite_quantizer.recipe.rule import Form
 from tflite_quantizer.utils.graph.ir import Op
 
@@ -43,7 +43,6 @@ def features(op: Op, form: Form, has_weights: bool = True) -> Features:
         return frozenset([form.kernel])
     found = [form.kernel, f"w{form.stored_bits}", form.weight_format[-1]]
     found += ["lone"] * (op.outputs[0].shape[-1:] == (1,))
-    found += ["variant"] * is_lstm_variant(op)
     found += ["rows"] * (len(op.outputs[0].shape) > 2)
     found += ["batches"] * (len((op.operand(1) or op.outputs[0]).shape) > 2)
     return frozenset(found)
