@@ -14,6 +14,23 @@ def serialize(model):
     return bytes(builder.Output())
 
 
+def table(b, offsets, small=()):
+    """A flatbuffer table of offsets and one-byte numbers, both by slot."""
+    b.StartObject(8)
+    for slot, offset in offsets.items():
+        b.PrependUOffsetTRelativeSlot(slot, offset, 0)
+    for slot, number in dict(small).items():
+        b.PrependUint8Slot(slot, number, 0)
+    return b.EndObject()
+
+
+def only(b, offset):
+    """A flatbuffer vector of one table."""
+    b.StartVector(4, 1, 4)
+    b.PrependUOffsetTRelative(offset)
+    return b.EndVector()
+
+
 class Graph:
     """One subgraph. Tensors are indices; an array given as an operand becomes a constant."""
 

@@ -2,7 +2,7 @@
 
 import flatbuffers
 import numpy as np
-from builder import RELU, RELU6, Graph, fb
+from builder import RELU, RELU6, Graph, fb, only, table
 from op_models import add, mul
 
 
@@ -55,26 +55,12 @@ def mobilenet():
 def image_classifier(mean, deviation):
     """With the metadata that MediaPipe asks for. It takes (pixels - mean) / deviation."""
     g, b = Graph(), flatbuffers.Builder()
-
-    def table(offsets, small=()):
-        b.StartObject(8)
-        for slot, offset in offsets.items():
-            b.PrependUOffsetTRelativeSlot(slot, offset, 0)
-        for slot, number in dict(small).items():
-            b.PrependUint8Slot(slot, number, 0)
-        return b.EndObject()
-
-    def only(offset):
-        b.StartVector(4, 1, 4)
-        b.PrependUOffsetTRelative(offset)
-        return b.EndVector()
-
     numbers = [b.CreateNumpyVector(np.float32(values).ravel()) for values in (mean, deviation)]
-    units = only(table({1: table(dict(enumerate(numbers)))}, {0: 1}))
-    rgb = table({1: table({}, {0: 1})}, {0: 2})
+    units = only(b, table(b, {1: table(b, dict(enumerate(numbers)))}, {0: 1}))
+    rgb = table(b, {1: table(b, {}, {0: 1})}, {0: 2})
     name, version = b.CreateString("scores"), b.CreateString("1.0.0")
-    inputs, outputs = only(table({3: rgb, 4: units})), only(table({0: name}))
-    b.Finish(table({3: only(table({2: inputs, 3: outputs})), 7: version}), b"M001")
+    inputs, outputs = only(b, table(b, {3: rgb, 4: units})), only(b, table(b, {0: name}))
+    b.Finish(table(b, {3: only(b, table(b, {2: inputs, 3: outputs})), 7: version}), b"M001")
     g.metadata("TFLITE_METADATA", bytes(b.Output()))
     return g.outputs(g.op("SOFTMAX", [_mobilenet(g)], options=fb.SoftmaxOptionsT(1.0))).bytes()
 

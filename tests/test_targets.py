@@ -8,7 +8,7 @@ import flatbuffers
 import numpy as np
 import pytest
 from accuracy_helpers import normal
-from builder import Graph, fb, serialize
+from builder import Graph, fb, only, serialize, table
 from contents import metadata
 from op_models import ROWS, add, layer, samples_for
 from rounding import on_grid
@@ -86,20 +86,9 @@ def test_an_integer_interface_needs_a_static_recipe():
 def description(low, high):
     """TFLITE_METADATA that gives one input's least and greatest value."""
     b = flatbuffers.Builder()
-
-    def table(*fields):
-        b.StartObject(8)
-        for slot, offset in fields:
-            b.PrependUOffsetTRelativeSlot(slot, offset, 0)
-        return b.EndObject()
-
-    def only(offset):
-        b.StartVector(4, 1, 4)
-        b.PrependUOffsetTRelative(offset)
-        return b.EndVector()
-
-    stats = table(*enumerate([b.CreateNumpyVector(np.float32([end])) for end in (high, low)]))
-    b.Finish(table((3, only(table((2, only(table((5, stats)))))))), b"M001")
+    ends = [b.CreateNumpyVector(np.float32([end])) for end in (high, low)]
+    inputs = only(b, table(b, {5: table(b, dict(enumerate(ends)))}))
+    b.Finish(table(b, {3: only(b, table(b, {2: inputs}))}), b"M001")
     return bytes(b.Output())
 
 

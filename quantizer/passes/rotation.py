@@ -5,7 +5,6 @@ Other inputs are rotated by builtin ops, with one small matrix that all layers s
 """
 
 import math
-from collections import Counter
 from collections.abc import Container
 from dataclasses import replace
 from functools import cache, partial
@@ -16,7 +15,7 @@ from tflite_quantizer.algorithms.grid import PER_TENSOR, Floats
 from tflite_quantizer.algorithms.methods.hadamard import rotate
 from tflite_quantizer.ops.constants import Constant, adjusted
 from tflite_quantizer.passes import channels
-from tflite_quantizer.passes.editor import Editor, untouchable
+from tflite_quantizer.passes.editor import Editor
 from tflite_quantizer.planning.applicability import MIN_ROTATION, rotation_size
 from tflite_quantizer.planning.bounds import Bounds
 from tflite_quantizer.planning.columns import source_of
@@ -43,8 +42,7 @@ def rotate_columns(draft: Draft) -> Draft:
     for decision in wanting:
         storage, size = decision.storage, rotation_size(decision, default)
         sizes[storage] = min(sizes.get(storage, size), size)
-    uses = Counter(w.constant.storage for d in draft.plan.decisions for w in d.weights)
-    fixed = untouchable(draft.plan.decisions) | {s for s in uses if uses[s] > 1}
+    fixed = editor.shared
     for decision in wanting:
         size = sizes[decision.storage]
         op, source, form = decision.op, source_of(decision), _form(decision, editor)
