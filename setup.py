@@ -12,6 +12,7 @@ FOLDERS = {
     "tflite_quantizer.recipes": "recipes",
 }
 RUNTIME = ["ai-edge-litert>=2.3"]
+IMAGES, AUDIO = ["pillow>=10.1"], ["soundfile>=0.12", "soxr>=0.3"]
 TEXT = ["litert-lm-builder>=0.18", "sentencepiece>=0.2", "tokenizers>=1.0"]
 
 setup(
@@ -45,9 +46,13 @@ setup(
     ],
     extras_require={
         "runtime": RUNTIME,
+        "images": [*RUNTIME, *IMAGES],
+        "audio": [*RUNTIME, *AUDIO],
         "text": [*RUNTIME, *TEXT],
         "dev": [
             *RUNTIME,
+            *IMAGES,
+            *AUDIO,
             *TEXT,
             "jsonschema",
             "mypy",

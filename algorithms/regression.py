@@ -31,7 +31,7 @@ class Moments:
     """Sums over the vectors that a weight multiplies, as [groups, vectors, columns]."""
 
     def __init__(self) -> None:
-        self.count = 0.0
+        self.count, self._pending_values = 0.0, 0
         self._pending: list[tuple[Floats, Floats]] = []
         self._sums: list[Floats] = []
         # Sums are taken around an early mean. Around zero, float32 would lose a small spread.
@@ -39,14 +39,15 @@ class Moments:
 
     def add(self, exact: Floats, actual: Floats) -> None:
         self._pending.append((exact, actual))
-        if sum(x.size for x, _ in self._pending) > MAX_PENDING_VALUES:
+        self._pending_values += exact.size
+        if self._pending_values > MAX_PENDING_VALUES:
             self._flush()
 
     def _flush(self) -> None:
         if not self._pending:
             return
         exact, actual = (np.concatenate(side, axis=1) for side in zip(*self._pending, strict=True))
-        self._pending.clear()
+        self._pending, self._pending_values = [], 0
         # A few vectors, such as a language model's first token, can outweigh all the others.
         exact -= actual
         energies = [np.einsum("gnk,gnk->n", side, side) for side in (actual, exact)]

@@ -99,7 +99,7 @@ def outputs(model, samples, arguments):
     for title, recipe in RECIPES.items():
         data = samples if title == "Static" else None
         makers[title] = lambda r=recipe, d=data: (
-            Quantizer(model).quantize(r, calibration=d).to_bytes()
+            Quantizer(model, arguments.target).quantize(r, calibration=d).to_bytes()
         )
         if arguments.peer:
             makers[f"{title}, peer"] = lambda r=recipe: from_peer(arguments.peer, model, r, samples)
@@ -125,6 +125,7 @@ def main():
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--peer", type=Path, help="a Python that has litert-quantizer==0.11.0")
     parser.add_argument("--samples", type=int, default=SAMPLES, metavar="N", help="default: 32")
+    parser.add_argument("--target", default="cpu", metavar="NAME|FILE")
     parser.add_argument("--published", type=Path, metavar="DIR")
     arguments, ratios = parser.parse_args(), {}
     warnings.simplefilter("ignore")

@@ -1,13 +1,17 @@
 """The entry point for Python users."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tflite_quantizer.best import in_mode_of, spelt_out
 from tflite_quantizer.calibration.statistics import Statistics
+from tflite_quantizer.data.reading import Reading, ReadingOptions, Ties
 from tflite_quantizer.execution.gates import read_gates
+from tflite_quantizer.passes.checkpoints import kept_until_done
+from tflite_quantizer.passes.reopening import reopened
 from tflite_quantizer.planning.draft import Request
 from tflite_quantizer.planning.io import GridsLike, Io
 from tflite_quantizer.planning.params_generator import ParamsGenerator
@@ -22,13 +26,15 @@ from tflite_quantizer.utils.errors import (
     DataError,
     QuantizerError,
     QuantizerWarning,
-    RecipeError,
     expect,
     expect_count,
 )
+from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.utils.system.threads import thread_limit
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from tflite_quantizer.calibration.calibrate import Calibration
     from tflite_quantizer.data.samples import DataLike
     from tflite_quantizer.execution.metrics import Metric
@@ -62,19 +68,21 @@ class Quantizer:
         input_type: str | None = None,
         output_type: str | None = None,
         input_scale: GridsLike | None = None,
-        tie: Iterable[Sequence[str]] = (),
+        tie: Ties = (),
         exact: bool = False,
         check: bool = True,
         min_sqnr: float | None = None,
         min_agreement: float | None = None,
         max_kl: float | None = None,
         min_accuracy: float | None = None,
+        **options: "Unpack[ReadingOptions]",
     ) -> Result:
         """Apply a recipe: a name, the path of a JSON file, a list of rules, or for a container a
         mapping from section types to those. The default is `dynamic_wi8_afp32`, or on a target of
         integers only `static_wi8_ai8`.
 
-        `calibration` is sample inputs, of which the first `samples` are used, or their statistics.
+        `calibration` is sample inputs, of which `samples` are used, or their statistics. The
+        `options`, such as `normalize` and `tokenizer`, say how to read files of them.
         `algorithm` and `ranges` replace the weight algorithm and the range method of every rule.
         `exact` turns off the choices made for accuracy, speed or size, but never those that a
         kernel needs to be right.
@@ -91,17 +99,20 @@ class Quantizer:
         )
         if gates and not check:
             raise QuantizerError("a quality floor needs the check; leave out --no-check (check=)")
-        recipes, ties = self._recipes(recipe, algorithm, ranges), _ties(tie)
+        recipes, reading = (
+            self._recipes(recipe, algorithm, ranges),
+            Reading.of(samples, tie, options),
+        )
         ends = Io.of(io, input_type, output_type, input_scale)
-        with self._input.unchanged(), thread_limit(self._threads, uses_blas=True):
+        with self._running():
             requests = {
                 section: Request(
-                    section.source, self._target, rules, ends, exact, ties, gates, check
+                    section.source, self._target, rules, ends, exact, reading.tie, gates, check
                 )
                 for section, rules in rules_by_section(self._input, recipes).items()
             }
             models = quantize_sections(
-                self._input, requests, self._calibrations(calibration, samples)
+                self._input, requests, self._calibrations(calibration, reading)
             )
         return _flagged(Result(self._input, models, recipes, self._threads))
 
@@ -120,6 +131,8 @@ class Quantizer:
         input_type: str | None = None,
         output_type: str | None = None,
         input_scale: GridsLike | None = None,
+        tie: Ties = (),
+        **options: "Unpack[ReadingOptions]",
     ) -> Result:
         """The most accurate model within `max_size`, or the smallest that clears every floor.
 
@@ -133,10 +146,11 @@ class Quantizer:
             raise DataError("auto needs sample inputs, and calibration is None")
         floors = {"min_sqnr": min_sqnr, "min_agreement": min_agreement, "max_kl": max_kl}
         goal = Goal.of(max_size, **floors, min_metric=min_metric)
+        reading = Reading.of(samples, tie, options)
         ends = Io.of(io, input_type, output_type, input_scale)
-        with self._input.unchanged(), thread_limit(self._threads, uses_blas=True):
-            shares = self._calibrations(calibration, samples)
-            result = auto(self._input, shares, self._target, ends, goal, metric)
+        with self._running():
+            shares = self._calibrations(calibration, reading)
+            result = auto(self._input, shares, self._target, ends, reading.tie, goal, metric)
         return _flagged(replace(result, _threads=self._threads))
 
     def plan(
@@ -161,14 +175,13 @@ class Quantizer:
     ) -> dict[str, Plan]:
         """The plan for each model that has a recipe, by its label. A bare model's is empty."""
         chosen = rules_by_section(self._input, self._recipes(recipe, algorithm, None))
+        plans = {}
         with self._input.unchanged():
-            return {
-                s.label: ParamsGenerator(s.source.model, self._target).plan(
-                    spelt_out(Request(s.source, self._target, rules, exact=exact)).rules,
-                    exact=exact,
-                )
-                for s, rules in chosen.items()
-            }
+            for section, rules in chosen.items():
+                request = spelt_out(Request(section.source, self._target, rules, exact=exact))
+                generator = ParamsGenerator(reopened(request), self._target)
+                plans[section.label] = generator.plan(request.rules, exact=exact)
+        return plans
 
     def calibrate(
         self,
@@ -177,6 +190,8 @@ class Quantizer:
         *,
         samples: int | None = None,
         resume: Statistics | None = None,
+        tie: Ties = (),
+        **options: "Unpack[ReadingOptions]",
     ) -> Statistics:
         """Observe the model on sample inputs. The result serves any recipe as `calibration`.
 
@@ -187,9 +202,15 @@ class Quantizer:
         expect("resume", resume, Statistics | None, "Statistics")
         if recipe is not None:
             self.plans(recipe)
-        with self._input.unchanged(), thread_limit(self._threads):
-            statistics = Routes(self._input).statistics(data, samples)
+        with self._input.unchanged(), thread_limit(self._threads), Progress():
+            statistics = Routes(self._input).statistics(data, Reading.of(samples, tie, options))
         return resume.merge(statistics) if resume else statistics
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        limit = thread_limit(self._threads, uses_blas=True)
+        with self._input.unchanged(), limit, kept_until_done(), Progress():
+            yield
 
     def _recipes(
         self, recipe: RecipeLike | None, algorithm: str | None, ranges: str | None
@@ -204,24 +225,16 @@ class Quantizer:
         return {key: tuple(map(adjusted, rules)) for key, rules in recipes.items()}
 
     def _calibrations(
-        self, given: "DataLike | Statistics | None", samples: int | None
+        self, given: "DataLike | Statistics | None", reading: Reading
     ) -> "dict[ModelSection, Calibration]":
         if given is None:
             return {}
         from tflite_quantizer.calibration.routing import Routes  # Data-free runs skip it.
 
-        return Routes(self._input).calibrations(given, samples)
+        return Routes(self._input).calibrations(given, reading)
 
 
 def _flagged(result: Result) -> Result:
     for warning in result.warnings:
         warnings.warn(warning, QuantizerWarning, stacklevel=3)
     return result
-
-
-def _ties(tie: Iterable[Sequence[str]]) -> tuple[tuple[str, ...], ...]:
-    expect("tie", tie, Iterable, "a list of lists", RecipeError)
-    groups = list(tie)
-    if any(isinstance(group, str) or not isinstance(group, Iterable) for group in groups):
-        raise RecipeError('tie takes a list of lists, such as [["prefill/k_out", "decode/k_in"]]')
-    return tuple(map(tuple, groups))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from tflite_quantizer.algorithms.grid import PER_CHANNEL
 from tflite_quantizer.algorithms.registry import BEST, FITTED, MIN_MAX
 from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.passes.reopening import reopened
 from tflite_quantizer.planning.draft import Request
 from tflite_quantizer.planning.flow import Flow, is_layer
 from tflite_quantizer.planning.params_generator import ParamsGenerator
@@ -28,7 +29,9 @@ def spelt_out(request: Request, can_fit: bool = True) -> Request:
     if not (asking := {at for at, rule in enumerate(request.rules) if asks_for_best(rule)}):
         return request
     rules = [_plain(r, can_fit) if asks_for_best(r) else r for r in request.rules]
-    plan = ParamsGenerator(request.source.model, request.target).plan(rules, exact=request.exact)
+    plan = ParamsGenerator(reopened(replace(request, rules=tuple(rules))), request.target).plan(
+        rules, exact=request.exact
+    )
     spelt = []
     for at, rule in enumerate(rules):
         own = [d for d in plan.decisions if d.rule == at and d.weights and d.form]

@@ -9,7 +9,7 @@ from tflite_quantizer.algorithms.activations.observer import Observed
 from tflite_quantizer.attempts import best_attempt, build_like, first_attempt
 from tflite_quantizer.calibration.calibrate import Calibration
 from tflite_quantizer.data.doubts import doubts, input_ranges
-from tflite_quantizer.data.samples import spread_over
+from tflite_quantizer.data.listing import spread_over
 from tflite_quantizer.execution.check import MIN_SAMPLES, MIN_UNSEEN, Check, Checker, calls_for
 from tflite_quantizer.execution.runtime import RunError
 from tflite_quantizer.execution.timing import Timing, timing
@@ -27,6 +27,7 @@ from tflite_quantizer.utils.errors import (
     UnfitError,
 )
 from tflite_quantizer.utils.graph.ir import Tensor
+from tflite_quantizer.utils.grouping import group_by
 from tflite_quantizer.utils.system import log
 
 Seen = Mapping[Tensor, Observed]
@@ -37,6 +38,10 @@ EXACT = "--exact (exact=True in Python)"
 
 
 def run_checked(request: Request, calibration: Calibration) -> Draft:
+    if any(call.carried for call in calibration.calls) and not any(
+        r.is_static for r in request.rules
+    ):
+        request = replace(request, tie=())  # They have served to read a stream.
     run = _Run(request, calibration)
     real = () if calibration.made_up else calibration.calls
     warnings = run.doubt(doubts(request.source.model, real))
@@ -84,11 +89,15 @@ class _Run:
 
     def start(self, request: Request, seen: Seen) -> Draft:
         first = start(request, planner(request, seen), self.calls if self.uses_data else ())
-        spare = min(int(len(self.calls) * MAX_WITHHELD_SHARE), MIN_SAMPLES)
+        units = list(
+            group_by(self.calls, lambda c: c.passage if c.passage is not None else -id(c)).values()
+        )
+        spare = min(int(len(units) * MAX_WITHHELD_SHARE), MIN_SAMPLES)
         if spare < MIN_UNSEEN or not (request.check and _fits_weights(first)):
             return first
-        count = max(MIN_UNSEEN, min(len(self.calls) // 16, spare))
-        withheld = set(map(id, spread_over([c for c in self.calls if c.is_held_out], count)))
+        count = max(MIN_UNSEEN, min(len(units) // 16, spare))
+        some = spread_over([own for own in units if own[0].is_held_out], count)
+        withheld = {id(call) for own in some for call in own}
         return replace(first, calls=[call for call in self.calls if id(call) not in withheld])
 
     def finished(self, request: Request) -> Draft:

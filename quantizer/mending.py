@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tflite_quantizer.attempts import MIN_GAIN_DB
-from tflite_quantizer.data.samples import Call
+from tflite_quantizer.data.calls import Call
 from tflite_quantizer.execution.check import Check
 from tflite_quantizer.planning.draft import Draft, Request
 from tflite_quantizer.planning.interface import option

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tflite_quantizer.algorithms.activations.observer import Observed
+from tflite_quantizer.passes.reopening import reopened
 from tflite_quantizer.passes.tidying import tidied
 from tflite_quantizer.planning.draft import Draft, Request
 from tflite_quantizer.planning.params_generator import ParamsGenerator
@@ -16,7 +17,7 @@ from tflite_quantizer.utils.graph.ir import Tensor
 from tflite_quantizer.utils.system import log
 
 if TYPE_CHECKING:
-    from tflite_quantizer.data.samples import Call
+    from tflite_quantizer.data.calls import Call
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def build(draft: Draft, passes: Sequence[Pass] = PASSES) -> Draft:
 
 def planner(request: Request, seen: Mapping[Tensor, Observed]) -> ParamsGenerator:
     """For the source, or a copy that is tidied or has fixed shapes. `seen` is of the source."""
-    model, rules = request.source.model, request.rules
+    model, rules = reopened(request), request.rules
     if seen:
         from tflite_quantizer.planning.unseen import anticipated  # Runs without data skip it.
 

@@ -4,7 +4,8 @@ import json
 from collections.abc import Sequence
 
 from tflite_quantizer.comparison.layers import Layer, compare_layers
-from tflite_quantizer.data.samples import Call, spread_over
+from tflite_quantizer.data.calls import Call
+from tflite_quantizer.data.listing import spread_over
 from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.recipe.json_format import rule_to_json
 from tflite_quantizer.source import open_source

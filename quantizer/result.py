@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tflite_quantizer.comparison.trials import Trial, Trials
     from tflite_quantizer.data.samples import DataLike
     from tflite_quantizer.execution.evaluator import Score
+    from tflite_quantizer.utils.modelfile.bundle import BundleFile
     from tflite_quantizer.utils.modelfile.container import ContainerFile
 
 Quantized = tuple[Plan, ModelFile]
@@ -42,7 +43,7 @@ class Result:
     _trials: "Trials | None" = None
 
     @cached_property
-    def _file(self) -> "ModelFile | ContainerFile":
+    def _file(self) -> "ModelFile | ContainerFile | BundleFile":
         return self._input.with_files({s: file for s, (_, file) in self._models.items()})
 
     @property

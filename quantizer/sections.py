@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tflite_quantizer.best import spelt_out
 from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.passes.reopening import reopened
 from tflite_quantizer.planning.draft import Draft, Request
 from tflite_quantizer.planning.io import Io
 from tflite_quantizer.planning.params_generator import ParamsGenerator
@@ -28,6 +29,7 @@ from tflite_quantizer.utils.errors import (
 )
 from tflite_quantizer.utils.graph.ends import ends
 from tflite_quantizer.utils.modelfile.writer import lay_out
+from tflite_quantizer.utils.system.progress import Progress
 
 if TYPE_CHECKING:
     from tflite_quantizer.calibration.calibrate import Calibration
@@ -51,13 +53,15 @@ def quantize_sections(
     calibrations: "Mapping[ModelSection, Calibration]",
 ) -> dict[ModelSection, Quantized]:
     """A section in which there is nothing to do is left out, unless that holds for all."""
-    models, idle = {}, []
+    models, idle, left = {}, [], sum(section.source.size for section in requests)
     for section, request in _with_own_ties(requests).items():
         try:
             is_spared = calibrations and section not in calibrations  # Gates hold for the others.
             request = replace(request, gates={}) if is_spared else request
             request = replace(request, io=replace(request.io, floats=float_ends(given, section)))
-            draft = _run(given, section, request, calibrations.get(section))
+            share, left = section.source.size / left, left - section.source.size
+            with Progress(share=share):
+                draft = _run(given, section, request, calibrations.get(section))
             models[section] = draft.plan, lay_out(draft.output)
         except NothingToDoError as error:
             idle.append(f"{section.prefix}{error}")
@@ -78,8 +82,8 @@ def float_ends(given: Input, section: ModelSection) -> dict[Edge, str]:
         for side, tensors in (("INPUT", graph.inputs), ("OUTPUT", graph.outputs))
         for position, tensor in enumerate(tensors)
     }
-    if given.container.is_for_engine:
-        return dict.fromkeys(edges, "the LiteRT-LM engine runs no container with other types")
+    if why := given.container.fixed_ends:
+        return dict.fromkeys(edges, why)
     theirs: dict[tuple[str, str], str] = {}
     for other in (other for other in given.sections if other is not section):
         with suppress(ModelError):  # A section that is only copied need not be readable.
@@ -121,10 +125,10 @@ def _run(
     if calibration or not section.label or not any(rule.needs_data for rule in request.rules):
         return run(request, calibration, given)
     rules = spelt_out(request).rules
-    plan = ParamsGenerator(request.source.model, request.target).plan(rules, exact=request.exact)
+    plan = ParamsGenerator(reopened(request), request.target).plan(rules, exact=request.exact)
     work = [d for d in plan.decisions if d.form and d.rule is not None and rules[d.rule].needs_data]
     is_static = any(rule.is_static for rule in rules)
-    if work and {row_of(d.op).use for d in work if d.weights} != {"lookup"}:
+    if work and {row_of(d.op).use for d in work if d.weights} - {"lookup"}:
         if not is_static:
             return run(request, None, given)
         keys = [entry.key or "serving_default" for entry in request.source.model.entry_points()]

@@ -18,7 +18,7 @@ from tflite_quantizer.recipe.rule import Rule
 from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import ModelError, expect
 from tflite_quantizer.utils.graph.ir import Model
-from tflite_quantizer.utils.modelfile.identify import is_container
+from tflite_quantizer.utils.modelfile.identify import is_bundle, is_container
 from tflite_quantizer.utils.modelfile.reader import read_model
 from tflite_quantizer.utils.modelfile.writer import ModelFile
 from tflite_quantizer.utils.system.files import StrPath, as_path
@@ -26,6 +26,7 @@ from tflite_quantizer.utils.system.mapping import Bytes, map_file, sha256, uncha
 from tflite_quantizer.utils.text import quoted
 
 if TYPE_CHECKING:
+    from tflite_quantizer.utils.modelfile.bundle import Bundle, BundleFile
     from tflite_quantizer.utils.modelfile.container import Container, ContainerFile, Section
 
 ModelLike = StrPath | bytes | bytearray | memoryview
@@ -92,7 +93,7 @@ class Input:
     path: Path | None
     data: Bytes
     sections: tuple[ModelSection, ...]
-    container: "Container | None" = None
+    container: "Container | Bundle | None" = None
 
     @property
     def size(self) -> int:
@@ -103,18 +104,18 @@ class Input:
         read = (section.source for section in self.sections if "source" in vars(section))
         return unchanged(self.data, *(part for source in read for part in source.external))
 
-    def with_files(self, files: Mapping[ModelSection, ModelFile]) -> "ModelFile | ContainerFile":
+    def with_files(
+        self, files: Mapping[ModelSection, ModelFile]
+    ) -> "ModelFile | ContainerFile | BundleFile":
         """The input's file, with these models in place of their sections."""
         if not (container := self.container):
             return files[self.sections[0]]
-        from tflite_quantizer.utils.modelfile.container import ContainerFile  # Bare models skip it.
-
         changes: dict[Section, ModelFile | None] = {s.entry: f for s, f in files.items() if s.entry}
         others = [section for section in self.sections if section not in files]
         # Quantized models hold their own weights, so a weights section that only they read can go.
         unread = {container.weights_for(entry) for entry in changes}
         unread -= {container.weights_for(section.entry) for section in others if section.entry}
-        return ContainerFile(container, changes | dict.fromkeys(filter(None, unread)))
+        return container.with_changes(changes | dict.fromkeys(filter(None, unread)))
 
 
 def open_bytes(model: ModelLike) -> tuple[Path | None, Bytes]:
@@ -150,7 +151,7 @@ def open_input(model: ModelLike | Source | Input) -> Input:
     if not isinstance(model, Source):
         path, data = open_bytes(model)
         name = str(model) if path else "the model"
-        if is_container(data):
+        if is_container(data) or is_bundle(data):
             return _open_container(path, data, name)
         model = _read(path, data, name)
     source = model
@@ -159,10 +160,11 @@ def open_input(model: ModelLike | Source | Input) -> Input:
 
 
 def _open_container(path: Path | None, data: Bytes, name: str) -> Input:
-    # Imported here, since bare models do not need it.
+    # Imported here, since bare models do not need them.
+    from tflite_quantizer.utils.modelfile.bundle import read_bundle
     from tflite_quantizer.utils.modelfile.container import MODEL, read_container
 
-    container = read_container(data, name)
+    container = read_bundle(data, name) if is_bundle(data) else read_container(data, name)
     sections, seen = [], Counter[str]()
     for entry in (section for section in container.sections if section.kind == MODEL):
         label = entry.model_type or "model"
@@ -176,7 +178,8 @@ def _open_container(path: Path | None, data: Bytes, name: str) -> Input:
         read = partial(_read, path, container.content(entry), title, weights, is_whole=False)
         sections.append(ModelSection(label, entry.start, entry.end, read, entry))
     if not sections:
-        raise ModelError(f"{name} is a container without a TFLite model")
+        what = "a zip archive" if is_bundle(data) else "a container"
+        raise ModelError(f"{name} is {what} without a TFLite model")
     return Input(path, data, tuple(sections), container)
 
 

@@ -88,5 +88,5 @@ def _checked(request: Request, made_up: "MadeUp") -> Draft:
     from tflite_quantizer.calibration.calibrate import Calibration
     from tflite_quantizer.checked import run_checked
 
-    calibration = Calibration.of_made_up(request.source, made_up.calls, made_up.description)
+    calibration = Calibration(request.source, (), made_up.calls, made_up.description)
     return run_checked(request, calibration).warned(*made_up.warnings)

@@ -15,6 +15,7 @@ from tflite_quantizer import ModelError, Quantizer, Rule, compare, load_recipe
 from tflite_quantizer.cli import main
 from tflite_quantizer.comparison.layer_error import Tally
 from tflite_quantizer.comparison.random_inputs import random_calls
+from tflite_quantizer.data.reading import Reading
 from tflite_quantizer.data.samples import read_samples
 from tflite_quantizer.execution import sweep
 from tflite_quantizer.execution.evaluator import Evaluator
@@ -117,7 +118,7 @@ def test_outputs_agree_with_a_plain_run(io):
 
 def test_one_reference_scores_many_models():
     source = open_source(DIGITS)
-    evaluator = Evaluator(source.model, read_samples(EVALUATION, source.model, 8))
+    evaluator = Evaluator(source.model, read_samples(EVALUATION, source.model, Reading(8)))
     int8, int4 = (Quantizer(source).quantize([Rule.dynamic(n)]).to_bytes() for n in (8, 4))
     scores = [evaluator.scores(open_source(m).model)[0].sqnr_db for m in (source, int8, int4)]
     assert scores[0] == MAX_DB > scores[1] > scores[2] + 10

@@ -13,9 +13,9 @@ from tflite_quantizer.pipeline import PASSES
 ROOT = Path(__file__).parents[1]
 # Each may import only from itself and from those before it.
 LAYERS = """
-    version utils algorithms recipes ops recipe targets source data execution calibration planning
-    made_up transformer passes comparison refusal pipeline attempts mending checked unsampled best
-    result sections auto packs firmware api cli __main__
+    version utils algorithms recipes ops recipe targets source data execution language calibration
+    planning made_up transformer passes comparison refusal pipeline attempts mending checked
+    unsampled best result sections auto packs firmware api cli __main__
 """.split()  # noqa: SIM905
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts)

@@ -136,7 +136,8 @@ def test_a_container_writes_through_its_chat_template(jinja):
     assert chat[:2].tolist() == [200, 201] and chat[26:28].tolist() == [202, 203]
     assert counts_up(chat[1:26]) > 0.8 and counts_up(plain[1:]) > 0.8
     assert values(found, "tokens", "prefill_8")[0].ravel().tolist() == chat[:8].tolist()
-    assert values(found, "kv_cache_0", "decode")[5].any(axis=-1).sum() == 5
+    assert (values(found, "mask", "decode")[5] == 0).sum() == 6
+    assert values(found, "kv_cache_0", "decode")[5].any(axis=-1).all()
 
 
 def test_without_its_libraries_the_template_is_left_out(monkeypatch):

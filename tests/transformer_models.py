@@ -138,15 +138,21 @@ def counting_embedder():
     return g.outputs(g.op("GATHER", [table, ids], [1, 1, WIDTH], name="embeddings")).bytes()
 
 
-def chat_container(models, jinja=None):
-    """Its tokenizer has a token for each of a few words, numbered from 200."""
+def word_tokenizer(extra=()):
+    """With a token for each of a few words, numbered from 200. The `extra` ones
+    are numbered from 0."""
     vocabulary = {word: 200 + at for at, word in enumerate(["start", "user", "end", "model", "?"])}
-    tokenizer = {
+    vocabulary |= {word: at for at, word in enumerate(extra)}
+    return {
         "version": "1.0",
         "added_tokens": [],
         "pre_tokenizer": {"type": "WhitespaceSplit"},
         "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"},
     }
+
+
+def chat_container(models, jinja=None, words=()):
+    tokenizer = word_tokenizer(words)
     metadata = llm_metadata_pb2.LlmMetadata(start_token={"token_str": "start"})
     if jinja:
         metadata.jinja_prompt_template = jinja

@@ -25,7 +25,7 @@ SEARCHED = "MSE"
 FITTING_GAIN = 0.4
 FLOAT16_NOISE = 2.0**-22 / 12 * 4  # step² / 12, for float16's relative step of at most 2^-10.
 SAMPLED_ROWS = 64  # Rows quantized to estimate noise: more are steadier and slower. Not tuned.
-PROBE = Form("weight_only", 8)
+PROBE = Form("weight_only", 8, symmetric=False)  # So that it moves weights that came as int8 too.
 
 _FLOAT_INPUT_FORMS = (
     FLOAT16,

@@ -15,14 +15,15 @@ from tflite_quantizer.auto.sensitivity import sensitivities
 from tflite_quantizer.calibration.calibrate import Calibration
 from tflite_quantizer.calibration.observation import observe
 from tflite_quantizer.comparison.trials import Trial
+from tflite_quantizer.data.calls import Call
 from tflite_quantizer.data.doubts import doubts
-from tflite_quantizer.data.samples import Call
 from tflite_quantizer.execution.check import Checker, affordable, calls_for
 from tflite_quantizer.execution.evaluator import Evaluator
 from tflite_quantizer.execution.findings import CLOSE_DB, DAMAGED_DB
 from tflite_quantizer.execution.metrics import Metric
 from tflite_quantizer.execution.runtime import RunError
 from tflite_quantizer.ops.macs import macs
+from tflite_quantizer.passes.reopening import reopened
 from tflite_quantizer.pipeline import build, planner, start
 from tflite_quantizer.planning.draft import Request
 from tflite_quantizer.planning.params_generator import ParamsGenerator
@@ -36,6 +37,7 @@ from tflite_quantizer.utils import text
 from tflite_quantizer.utils.errors import AccuracyError, DataError, RecipeError, TargetError
 from tflite_quantizer.utils.modelfile.writer import lay_out
 from tflite_quantizer.utils.system import log
+from tflite_quantizer.utils.system.progress import Progress
 
 # The figures here are round ones, not tuned.
 # Holding more samples out makes scores steadier, and leaves fewer to calibrate on.
@@ -84,7 +86,16 @@ class Search:
             raise DataError(doubt)
         self.evaluator = Evaluator(model, self.held_out, metric=metric, sequence=calls)
         self.checker = Checker(model, request.target, self.calls, {})
-        self.generator = planner(request, observe(model, self.calls)[0])
+        with Progress(share=0.15):
+            self.seen = observe(model, self.calls)[0]
+        # Every weight that could be narrowed is float in this model, also if it came as int8.
+        opened = reopened(replace(request, rules=(Rule(replace(menu.PROBE, bits=4)),), exact=True))
+        self.generator = (
+            planner(request, self.seen)
+            if opened is model
+            else ParamsGenerator(opened, request.target, self.seen)
+        )
+        self.is_opened = opened is not model
         self.scopes = Scopes(model)
         self.trials: dict[tuple[Rule, ...], Trial | None] = {}
         self.base = None if self.allows_float else Rule.static()
@@ -162,8 +173,11 @@ class Search:
             self.trials[rules] = None
             # Skip a recipe that does not apply. A target error before any success is fatal.
             tolerated = (RecipeError, RunError, *[TargetError] * bool(self.done()))
-            with suppress(*tolerated), log.step(f"trial {label!r}") as outcome:
-                draft = start(replace(self.request, rules=rules), self.generator, self.calls)
+            share = Progress(share=0.4 if label.startswith(SEARCHED) else 0.1)
+            with suppress(*tolerated), share, log.step(f"trial {label!r}") as outcome:
+                request = replace(self.request, rules=rules)
+                generator = planner(request, self.seen) if self.is_opened else self.generator
+                draft = start(request, generator, self.calls)
                 if can_retry(best := first_attempt(draft)):
                     best, _ = best_attempt(
                         draft, best, lambda d, _: self.checker.check(d.output, d.calls)
@@ -197,7 +211,9 @@ class Search:
         model = self.request.source.model
         calls = affordable(model, self.calls, least=1, most=MAX_PROBE_SAMPLES)
         evaluator = Evaluator(model, calls, sequence=self.calls)
-        generator = ParamsGenerator(model)  # Probes are weight-only, whatever the target.
+        generator = ParamsGenerator(
+            self.generator.model if self.is_opened else model
+        )  # Probes are weight-only, whatever the target.
 
         def probe(bundle: Sequence[WeightGroup]) -> float:
             rules = allocation.rules_for(dict.fromkeys(bundle, menu.PROBE), self.scopes, None)

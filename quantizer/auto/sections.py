@@ -18,8 +18,8 @@ from tflite_quantizer.source import Input, ModelSection
 from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.errors import AccuracyError, NothingToDoError
-from tflite_quantizer.utils.modelfile.container import BLOCK
 from tflite_quantizer.utils.modelfile.writer import lay_out
+from tflite_quantizer.utils.system.progress import Progress
 
 
 def auto(
@@ -27,6 +27,7 @@ def auto(
     calibrations: Mapping[ModelSection, Calibration],
     target: Target,
     io: Io,
+    tie: tuple[tuple[str, ...], ...],
     goal: Goal,
     metric: Metric | None,
 ) -> Result:
@@ -34,7 +35,7 @@ def auto(
     int8 = (Rule.static() if target.is_static_only else Rule.dynamic(),)
     models: dict[ModelSection, Quantized] = {}
     if requests := {s: Request(s.source, target, int8) for s in given.sections if s is not main}:
-        with suppress(NothingToDoError):
+        with suppress(NothingToDoError), Progress(share=0.05):
             models = quantize_sections(
                 given, requests, calibrations if target.is_static_only else {}
             )
@@ -43,7 +44,7 @@ def auto(
         room = max(_room_for(main, given, models, goal.max_size), 1)
         goal, remark = replace(goal, max_size=room), f"; the other sections leave {text.size(room)}"
     io = replace(io, floats=float_ends(given, main))
-    search = Search(Request(main.source, target, (), io), calibrations[main], goal, metric)
+    search = Search(Request(main.source, target, (), io, tie=tie), calibrations[main], goal, metric)
     try:
         quantized, trial = search.run()
     except AccuracyError as error:
@@ -57,9 +58,7 @@ def _room_for(
     main: ModelSection, given: Input, others: Mapping[ModelSection, Quantized], budget: int
 ) -> int:
     """The largest that one model may be, for the container to stay within `budget` bytes."""
-    assert given.container is not None
+    assert given.container and main.entry
     own = lay_out(main.source.model)
     spare = budget - given.with_files({s: q[1] for s, q in others.items()} | {main: own}).size
-    if main.entry is max(given.container.sections, key=lambda section: section.start):
-        return own.size + spare  # The last section is not padded.
-    return own.size + -own.size % BLOCK + spare // BLOCK * BLOCK
+    return given.container.room_for(main.entry, own.size, spare)

@@ -28,7 +28,7 @@ def sensitivities(
     """The output error of each layer in the form `PROBE`. `probe` measures it for several."""
     bundles = _bundles(layers, model)
     gains = []
-    with Progress("Probing", len(bundles), "run") as progress:
+    with Progress("Probing", len(bundles), share=0.2) as progress:
         for bundle in bundles:
             gains.append(probe(bundle) / sum(layer.probe_noise for layer in bundle))
             progress.advance()

@@ -4,8 +4,8 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from tflite_quantizer.algorithms.activations.observer import Observed, Observer
-from tflite_quantizer.data.samples import Call
-from tflite_quantizer.execution.control_flow import calls_by_subgraph
+from tflite_quantizer.data.calls import Call
+from tflite_quantizer.execution.control_flow import calls_by_subgraph, subgraphs_with_weights
 from tflite_quantizer.execution.sweep import Sweep
 from tflite_quantizer.ops.constants import find_constants
 from tflite_quantizer.ops.table import row_of
@@ -25,10 +25,13 @@ def observe(model: Model, calls: Sequence[Call], everything: bool = True) -> tup
 
     Without `everything`, only for inputs of weight ops, and without histograms.
     """
-    sweeps = [Sweep(model, *pair) for pair in calls_by_subgraph(model, calls).items()]
+    by_subgraph = calls_by_subgraph(
+        model, calls, None if everything else subgraphs_with_weights(model)
+    )
+    sweeps = [Sweep(model, *pair) for pair in by_subgraph.items()]
     found: tuple[Seen, Seen] = {}, {}
     total = sum(len(sweep) * len(stage) for sweep in sweeps for stage in sweep.stages())
-    with Progress("Calibrating", total, "op") as progress:
+    with Progress("Calibrating", total, share=0.4 if everything else 0.2) as progress:
         for sweep in sweeps:
             _observe_subgraph(sweep, everything, progress, found)
     return found
@@ -38,6 +41,7 @@ def _observe_subgraph(
     sweep: Sweep, everything: bool, progress: Progress, found: Sequence[Seen]
 ) -> None:
     multiplied, by_channel = _around_weights(sweep.graph, find_constants(sweep.model))
+    by_channel -= {t for t, shape in sweep.shapes.items() if shape[-1] != t.shape[-1]}
     for number, stage in enumerate(list(sweep.stages())):
         copies = {op.outputs[0]: op for op in stage if everything and _adds_nothing(op, by_channel)}
         observers = {

@@ -15,7 +15,7 @@ from tflite_quantizer.utils.graph.ir import Model, Tensor
 from tflite_quantizer.utils.system.files import StrPath, as_path, atomic_output
 
 if TYPE_CHECKING:
-    from tflite_quantizer.data.samples import Call
+    from tflite_quantizer.data.calls import Call
 
 FORMAT_KEY, FORMAT_VERSION = "tflq_statistics_version", 1
 _SCALARS = ("low", "high", "unmasked_low", "average_low", "average_high")

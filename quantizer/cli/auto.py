@@ -32,11 +32,11 @@ def run(arguments: argparse.Namespace) -> options.Output:
     output = options.output_path(arguments.output, arguments.model, "auto")
     recipe = output.with_suffix(".recipe.json")
     written = [path for path in (output, recipe, arguments.html) if path]
-    inputs = [arguments.model, arguments.target, *arguments.calibration]
+    inputs = [arguments.model, arguments.target, *options.sample_paths(arguments)]
     options.check_outputs(written, arguments.overwrite, inputs)
     goal = options.keywords(arguments, "max_size", "min_sqnr", "min_agreement", "max_kl")
     settings = goal | options.io_keywords(arguments)
-    result = quantizer.auto(arguments.calibration, samples=arguments.samples, **settings)
+    result = quantizer.auto(arguments.calibration, **settings, **options.reading(arguments))
     texts = {recipe: json.dumps(result.recipe, indent=2) + "\n"}
     texts |= {arguments.html: result.to_html()} if arguments.html else {}
     with ExitStack() as stack:  # No file takes its name before all are written.

@@ -19,9 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> options.Output:
-    check_output(arguments.output, arguments.overwrite, [arguments.model, *arguments.calibration])
+    check_output(
+        arguments.output, arguments.overwrite, [arguments.model, *options.sample_paths(arguments)]
+    )
     quantizer = Quantizer(given := open_input(arguments.model), threads=arguments.threads)
-    statistics = quantizer.calibrate(arguments.calibration, samples=arguments.samples)
+    statistics = quantizer.calibrate(arguments.calibration, **options.reading(arguments))
     whole = Routes(given).whole
     for doubt in doubts(whole.model, statistics.calls_for(whole)):  # The file keeps no samples.
         process.tell("warning", doubt)

@@ -11,6 +11,7 @@ from absl.flags import argparse_flags
 
 from tflite_quantizer.cli import process
 from tflite_quantizer.utils.errors import QuantizerError, QuantizerWarning, unknown
+from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.version import VERSION
 
 COMMANDS = {
@@ -53,7 +54,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             command.add_argument("--json", action="store_true", help="print one JSON object")
             command.add_argument("-v", "--verbose", action="store_true", help="log each step")
             command.set_defaults(run=module.run)
-    arguments: argparse.Namespace = parser.parse_args(list(argv) or ["--help"])
+    # argparse would take this value for an option. With a space ahead, it does not.
+    words = [" -1..1" if word == "-1..1" else word for word in argv]
+    arguments: argparse.Namespace = parser.parse_args(words or ["--help"])
     return arguments
 
 
@@ -64,7 +67,7 @@ def run(argv: Sequence[str], owns_process: bool = False) -> int:
     if arguments.verbose:
         process.start_log()
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), Progress():
             warnings.simplefilter("always", QuantizerWarning)
             warnings.showwarning = lambda message, *_, **__: process.tell("warning", message)
             output = arguments.run(arguments)

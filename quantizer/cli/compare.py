@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("float", type=Path, metavar="FLOAT", help="the source model")
     add("quantized", type=Path, metavar="QUANTIZED", help="a model made from it, by any tool")
-    what = "sample inputs (.npz, .npy, a folder of them); without any, inputs are random"
+    what = "without any, inputs are random"
     options.add_files(parser, "--data", what)
     what = "compare layers on the first N (default: %(default)s); 0 for outputs only"
     add("--layer-samples", type=int, default=LAYER_SAMPLES, metavar="N", help=what)
@@ -30,9 +30,10 @@ def run(arguments: argparse.Namespace) -> options.Output:
     gates = read_gates(**options.keywords(arguments, *options.GATE_NAMES))
     page, nodes = arguments.html, arguments.model_explorer
     written = [path for path in (page, nodes) if path]
-    inputs = [arguments.float, arguments.quantized, *(arguments.data or ())]
+    inputs = [arguments.float, arguments.quantized, *options.sample_paths(arguments)]
     options.check_outputs(written, arguments.overwrite, inputs)
-    settings = options.keywords(arguments, "samples", "layer_samples", "logits", "threads")
+    settings = options.keywords(arguments, "layer_samples", "logits", "threads")
+    settings |= options.reading(arguments)
     comparison = compare(arguments.float, arguments.quantized, arguments.data, **settings)
     if page:
         comparison.save_html(page, arguments.overwrite)

@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> options.Output:
     report = _contents(given) | {"models": models} if given.container else models[""]
     if arguments.json:
         return report
-    lines = _contents_lines(report) if given.container else []
+    lines = _contents_lines(report, given.container.title) if given.container else []
     for label, own in models.items():
         if label:
             remark = " (no recipe)" if plans and label not in plans else ""
@@ -55,7 +55,7 @@ def _contents(given: Input) -> Json:
     assert given.container
     return {
         "bytes": given.data.size,
-        "version": ".".join(map(str, given.container.version)),
+        "version": ".".join(map(str, getattr(given.container, "version", ()))) or None,
         "sections": [
             {
                 "kind": KINDS.get(section.kind, f"type {section.kind}"),
@@ -68,13 +68,12 @@ def _contents(given: Input) -> Json:
     }
 
 
-def _contents_lines(report: Json) -> list[str]:
+def _contents_lines(report: Json, title: str) -> list[str]:
     rows = (
         (text.size(section["bytes"]), section["kind"], text.shorten(section["model_type"] or ""))
         for section in report["sections"]
     )
-    title = f"{text.size(report['bytes'])}: a .litertlm container, version {report['version']}"
-    return [title, *text.table(rows, right=[0])]
+    return [f"{text.size(report['bytes'])}: {title}", *text.table(rows, right=[0])]
 
 
 def _report(source: Source, plan: Plan | None, wanted: re.Pattern[str]) -> Json:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from tflite_quantizer.data.reading import NORMALIZATIONS, RESIZES, ReadingOptions
 from tflite_quantizer.execution.gates import GATES, flag
 from tflite_quantizer.planning.io import IO_TYPES
 from tflite_quantizer.targets.loading import DEFAULT_TARGET, target_names
@@ -38,12 +39,38 @@ def keywords(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 def add_files(parser: argparse.ArgumentParser, flag: str, what: str, **settings: Any) -> None:
-    parser.add_argument(flag, nargs="+", action="extend", metavar="FILE", help=what, **settings)
-    parser.add_argument("--samples", type=positive, metavar="N", help="use only the first N")
+    """An argument for samples, and those that say how to read them."""
+    add = parser.add_argument_group("samples").add_argument
+    kinds = "photos, WAV, CSV, text, chat JSONL, .npz or .npy, or a folder of such"
+    add(flag, nargs="+", action="extend", metavar="FILE", help=f"{kinds}; {what}", **settings)
+    add("--samples", type=positive, metavar="N", help="use only N of them")
+    what = f"for photos: {', '.join(NORMALIZATIONS)}, or MEAN/DEVIATION (default: the metadata's)"
+    add("--normalize", metavar="HOW", help=what)
+    add(
+        "--resize", choices=RESIZES, help=f"how photos get the input's size (default: {RESIZES[0]})"
+    )
+    add("--bgr", action="store_true", help="the model takes blue, green and red, in that order")
+    add("--sample-rate", type=positive, metavar="HZ", help="that the model takes sound at")
+    add("--labels", metavar="NAME", help="the array or column that holds labels")
+    add("--tokenizer", metavar="PATH", help="for a model without one: a file or a checkpoint")
+    what = "an output and the inputs that it is fed back to; repeat it for each state"
+    add("--tie", nargs="+", action="append", default=[], metavar="SIGNATURE/NAME", help=what)
+
+
+def reading(arguments: argparse.Namespace) -> dict[str, Any]:
+    return keywords(arguments, "samples", "tie", *ReadingOptions.__annotations__)
+
+
+def sample_paths(arguments: argparse.Namespace) -> list[StrPath]:
+    """What the samples are read from, which no output may replace."""
+    files = vars(arguments).get("calibration") or vars(arguments).get("data") or ()
+    return [*files, *filter(None, [arguments.tokenizer])]
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="a .tflite or .litertlm file")
+    parser.add_argument(
+        "model", type=Path, metavar="MODEL", help="a .tflite, .litertlm or .task file"
+    )
 
 
 def add_output(parser: argparse.ArgumentParser, what: str, required: bool = False) -> None:
@@ -98,7 +125,7 @@ def io_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_calibration(parser: argparse.ArgumentParser, required: bool = False) -> None:
-    what = "samples (.npz, .npy, a recording, a folder), or statistics from `tflq calibrate`"
+    what = "or a recording, or statistics from `tflq calibrate`"
     add_files(parser, "--calibration", what, required=required)
 
 

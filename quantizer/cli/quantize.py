@@ -6,6 +6,7 @@ from pathlib import Path
 from tflite_quantizer.algorithms.activations.ranges import RANGE_METHODS
 from tflite_quantizer.api import Quantizer
 from tflite_quantizer.cli import options
+from tflite_quantizer.passes.checkpoints import kept_until_done
 from tflite_quantizer.recipe.loading import DEFAULT_RECIPE, DEFAULT_STATIC_RECIPE
 from tflite_quantizer.targets.loading import find_target
 from tflite_quantizer.utils.system.files import check_output
@@ -19,8 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_target(parser)
     options.add_calibration(parser)
     add = parser.add_argument
-    what = "inputs and outputs that get the same parameters; repeat it for each group"
-    add("--tie", nargs="+", action="append", default=[], metavar="SIGNATURE/NAME", help=what)
     what = f"how activation ranges are chosen: {', '.join(RANGE_METHODS)}"
     add("--ranges", metavar="METHOD", help=what)
     add("--no-check", dest="check", action="store_false", help="do not run the result to check it")
@@ -34,21 +33,13 @@ def run(arguments: argparse.Namespace) -> options.Output:
     quantizer = Quantizer(arguments.model, target, threads=arguments.threads)
     recipe = target.default_recipe if arguments.recipe is None else arguments.recipe
     output = options.output_path(arguments.output, arguments.model, Path(recipe).stem)
-    inputs = [arguments.model, recipe, arguments.target, *(arguments.calibration or ())]
+    inputs = [arguments.model, recipe, arguments.target, *options.sample_paths(arguments)]
     check_output(output, arguments.overwrite, inputs)
-    names = (
-        "calibration",
-        "samples",
-        "algorithm",
-        "ranges",
-        "tie",
-        "exact",
-        "check",
-        *options.GATE_NAMES,
-    )
+    names = ("calibration", "algorithm", "ranges", "exact", "check", *options.GATE_NAMES)
     settings = options.keywords(arguments, *names) | options.io_keywords(arguments)
-    result = quantizer.quantize(recipe, **settings)
-    result.save(output, arguments.overwrite)
+    with kept_until_done():
+        result = quantizer.quantize(recipe, **settings, **options.reading(arguments))
+        result.save(output, arguments.overwrite)
     if arguments.json:
         return {"output": str(output), **result.to_json()}
     return f"Wrote {printable(str(output))}: {result.summary()}"

@@ -5,32 +5,39 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tflite_quantizer.calibration.routing import Routes
+from tflite_quantizer.calibration.routing import Routes, texts_among
 from tflite_quantizer.comparison.explorer import node_data
 from tflite_quantizer.comparison.findings import STRUCTURE, Findings, Side
 from tflite_quantizer.comparison.layers import compare_layers
 from tflite_quantizer.comparison.random_inputs import random_calls
 from tflite_quantizer.comparison.wording import summary
-from tflite_quantizer.data.samples import Call, DataLike, first_calls
+from tflite_quantizer.data.calls import Call, first_calls
+from tflite_quantizer.data.reading import Reading, ReadingOptions, Ties
+from tflite_quantizer.data.samples import DataLike
 from tflite_quantizer.execution.evaluator import Evaluator
 from tflite_quantizer.execution.metrics import Metric
-from tflite_quantizer.execution.outputs import Speed, TimedRun, has_loop
+from tflite_quantizer.execution.outputs import Run, Speed, Timed, TimedRun, has_loop
 from tflite_quantizer.execution.pairing import counterpart
 from tflite_quantizer.execution.runtime import RunError, require_runtime
 from tflite_quantizer.ops.macs import mac_shares
 from tflite_quantizer.source import Input, ModelLike, ModelSection, Source, open_input
-from tflite_quantizer.utils.errors import DataError, ModelError, expect, expect_count
+from tflite_quantizer.utils.errors import DataError, ModelError, expect
 from tflite_quantizer.utils.system.files import StrPath, atomic_output
+from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.utils.system.threads import thread_limit
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from tflite_quantizer.comparison.charts import Point
 
 # Default sample counts: more give steadier figures and take longer. Round figures.
 RANDOM_SAMPLES = 4
 LAYER_SAMPLES = 8
+TEXT_SAMPLES = 32
 
 
 class Comparison(Findings):
@@ -79,6 +86,8 @@ def compare(
     metric: Metric | None = None,
     logits: bool | None = None,
     threads: int | None = None,
+    tie: Ties = (),
+    **options: "Unpack[ReadingOptions]",
 ) -> Comparison:
     """Run two models with one interface, given as paths or as bytes, and say how they differ.
 
@@ -86,24 +95,56 @@ def compare(
     Layers are compared on the first `layer_samples` of those; 0 leaves them out.
     `metric(expected, actual)` is averaged over the samples of each output. `logits` says whether
     the outputs are logits, in place of a guess from the graph. Of a container, the largest model
-    that the data has samples for is compared.
+    that the data has samples for is compared. `tie` and the `options` say how to read the data.
     """
     require_runtime()
-    expect_count("samples", samples, DataError)
+    reading = Reading.of(samples, tie, options)
     expect("layer_samples", layer_samples, Integral, "a whole number", DataError)
     if layer_samples < 0:
         raise DataError(f"layer_samples cannot be negative, and is {layer_samples}")
-    given = open_input(float_model)
-    found = {} if data is None else Routes(given).calibrations(data, samples)
-    section = max(found or given.sections, key=lambda section: section.source.size)
-    before, after = section.source, _same_section(section, other := open_input(quantized_model))
-    if data is None:
-        calls = random_calls(before.model, after.model, samples or RANDOM_SAMPLES)
-    elif not (calls := list(found[section].calls)):
-        raise DataError("a comparison needs samples, and saved statistics hold none")
-    with given.unchanged(), other.unchanged(), thread_limit(threads):
+    given, other = open_input(float_model), open_input(quantized_model)
+    with given.unchanged(), other.unchanged(), thread_limit(threads), Progress():
+        texts, rest = texts_among(data)
+        if texts and rest is None:
+            return _compare_on_text(given, other, texts, reading, layer_samples, metric, logits)
+        found = {} if data is None else Routes(given).calibrations(data, reading)
+        section = max(found or given.sections, key=lambda section: section.source.size)
+        before, after = section.source, _same_section(section, other)
+        if data is None:
+            calls = random_calls(before.model, after.model, samples or RANDOM_SAMPLES)
+        elif not (calls := list(found[section].calls)):
+            raise DataError("a comparison needs samples, and saved statistics hold none")
         comparison = compare_on(before, after, calls, layer_samples, metric, logits)
     return replace(comparison, random_inputs=data is None)
+
+
+def _compare_on_text(
+    given: Input,
+    other: Input,
+    paths: Sequence[Path],
+    reading: Reading,
+    layer_samples: int,
+    metric: Metric | None,
+    logits: bool | None,
+) -> Comparison:
+    from tflite_quantizer.comparison import language  # Other samples skip these.
+    from tflite_quantizer.language.texts import read_text
+
+    reading = replace(reading, samples=reading.samples or TEXT_SAMPLES)
+    text = read_text(given, paths, reading, language.stepping(reading.samples or 0))
+    before, after, calls = text.section.source, _same_section(text.section, other), text.calls
+    runs: Sequence[Timed] = TimedRun(before), TimedRun(after)
+    if text.decoder:
+        runs = own, _ = (
+            language.OwnCache(text.decoder, calls),
+            language.OwnCache.like(text, after.model, other),
+        )
+        calls = own.steps
+    readers = [language.Reader(run) for run in runs]
+    found = compare_on(before, after, calls, layer_samples, metric, logits, runs, readers)
+    if not text.passages:
+        return found
+    return replace(found, float_perplexity=readers[0].perplexity, perplexity=readers[1].perplexity)
 
 
 def _same_section(section: ModelSection, other: Input) -> Source:
@@ -122,10 +163,14 @@ def compare_on(
     layer_samples: int = LAYER_SAMPLES,
     metric: Metric | None = None,
     logits: bool | None = None,
+    timed: Sequence[Timed] = (),
+    runs: Sequence[Run] = (),
 ) -> Comparison:
+    """`timed` has a way to run each model, and `runs` may wrap those."""
     for entry in {call.entry for call in calls}:  # Fail on unequal interfaces before the slow work.
         counterpart(entry, before.model, after.model)
-    runs = TimedRun(before), TimedRun(after)
+    timed = timed or (TimedRun(before), TimedRun(after))
+    runs = runs or timed
     evaluator = Evaluator(before.model, calls, runs[0], metric, logits)
     if has_loop(after.model):  # Only this run has a time limit, so it goes first.
         try:
@@ -133,7 +178,7 @@ def compare_on(
         except RunError as error:
             raise RunError(f"the quantized model does not run: {error}") from None
     (scored,) = evaluator.scores(after.model, runs[1])
-    sides = _side(before, runs[0].speed), _side(after, runs[1].speed)
+    sides = _side(before, timed[0].speed), _side(after, timed[1].speed)
     first = first_calls(calls, layer_samples)
     layers = tuple(compare_layers(before.model, after.model, first)) if first else ()
     return Comparison(*sides, scored, layers, len(calls), len(first), False)

@@ -33,6 +33,7 @@ class Side:
             "bytes_by_type": self.bytes_by_type,
             "mac_shares": self.mac_shares,
             "milliseconds": self.speed.milliseconds,
+            "tokens_per_second": self.speed.tokens_per_second,
             "builtin_ops": None if ops is None else listed,
         }
 
@@ -48,6 +49,8 @@ class Findings:
     samples: int
     layer_samples: int
     random_inputs: bool
+    perplexity: float | None = None  # On text, of the quantized model.
+    float_perplexity: float | None = None
 
     @property
     def sqnr_db(self) -> float:
@@ -59,6 +62,7 @@ class Findings:
         headline = ("sqnr_db", "kl", "agreement", "accuracy", "float_accuracy")
         return {
             **finite({name: getattr(self.score, name) for name in headline}),
+            **finite({"perplexity": self.perplexity, "float_perplexity": self.float_perplexity}),
             **verdict_json(self.score.findings),
             "samples": self.samples,
             "layer_samples": self.layer_samples,

@@ -8,7 +8,7 @@ from tflite_quantizer.comparison.diagnosis import Diagnoser, Diagnosis, granular
 from tflite_quantizer.comparison.layer_error import Measured
 from tflite_quantizer.comparison.lockstep import measure
 from tflite_quantizer.comparison.matching import Segment, find_segments
-from tflite_quantizer.data.samples import Call
+from tflite_quantizer.data.calls import Call
 from tflite_quantizer.execution.control_flow import calls_by_subgraph
 from tflite_quantizer.execution.pairing import counterpart, translated
 from tflite_quantizer.execution.sweep import Sweep, constant_ops, nameless_entry

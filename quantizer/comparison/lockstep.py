@@ -10,7 +10,7 @@ from dataclasses import replace
 from tflite_quantizer.comparison import rescaling
 from tflite_quantizer.comparison.layer_error import Measured
 from tflite_quantizer.comparison.matching import Segment, computed
-from tflite_quantizer.data.samples import Call
+from tflite_quantizer.data.calls import Call
 from tflite_quantizer.execution import sweep as sweeps
 from tflite_quantizer.execution.sweep import Sweep, Values
 from tflite_quantizer.utils.graph.codes import Array, from_real, to_real
@@ -47,6 +47,9 @@ class _Replay:
     ) -> None:
         self._sweep, self._layout = sweep, sweeps.constant_ops(sweep.graph)
         self._fed = {segment.tensor: replace(segment.tensor) for segment in segments}
+        self._shapes = sweep.shapes | {
+            self._fed[t]: n for t, n in sweep.shapes.items() if t in self._fed
+        }
         self._wanted = {segment.tensor for segment in segments if segment in changed}
         needed, self._ops = set(self._wanted), dict[Op, Op]()
         for op in reversed(sweep.graph.ops):
@@ -69,7 +72,7 @@ class _Replay:
             ops = [*sweeps.with_setup(model, self._sweep.index).ops[: -len(graph.ops)], *ops]
         given = {*self._fed.values(), *self._shelf[0]}
         self._stage = sweeps.cut(graph, ops, self._layout, kept, given)
-        self._runner = sweeps.standalone(model, self._stage) if kept else None
+        self._runner = sweeps.standalone(model, self._stage, shapes=self._shapes) if kept else None
         self._spool = Spool()
 
     def _feeds(self, actual: Values) -> Values:
@@ -101,7 +104,7 @@ def measure(
     # A rescaled tensor cannot feed a float op until all samples have shown its gains.
     stops = {segment.tensor for segment in segments if segment.is_rescaled}
     stages = [part for stage in sweep.stages() for part in _split(stage, stops)]
-    with Progress("Comparing layers", sum(map(len, stages)) * len(sweep), "op") as progress:
+    with Progress("Comparing layers", sum(map(len, stages)) * len(sweep)) as progress:
         for stage in stages:
             here = [by_tensor[t] for op in stage for t in op.outputs if t in by_tensor]
             found = [Measured(segment, segment.tensor in sweep.graph.outputs) for segment in here]

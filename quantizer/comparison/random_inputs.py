@@ -3,9 +3,9 @@
 import numpy as np
 
 from tflite_quantizer.comparison.matching import input_range
-from tflite_quantizer.data.samples import Call
+from tflite_quantizer.data.calls import Call
 from tflite_quantizer.execution.pairing import counterpart
-from tflite_quantizer.made_up.inputs import table_sizes
+from tflite_quantizer.ops.lookups import table_sizes
 from tflite_quantizer.utils.errors import DataError
 from tflite_quantizer.utils.graph.codes import Array, from_real, is_real, real_range
 from tflite_quantizer.utils.graph.index import GraphIndex

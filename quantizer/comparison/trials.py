@@ -7,7 +7,7 @@ from typing import Any
 from tflite_quantizer.comparison.api import compare_on
 from tflite_quantizer.comparison.charts import Point
 from tflite_quantizer.comparison.findings import finite
-from tflite_quantizer.data.samples import Call
+from tflite_quantizer.data.calls import Call
 from tflite_quantizer.execution.evaluator import Score
 from tflite_quantizer.execution.verdict import verdict, verdict_json
 from tflite_quantizer.recipe.rule import Rule

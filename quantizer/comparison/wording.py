@@ -23,7 +23,9 @@ def decibels(value: float) -> str:
     return {MAX_DB: "exact", -MAX_DB: "broken"}.get(value, f"{value:.1f} dB")
 
 
-def milliseconds(value: float) -> str:
+def milliseconds(value: float | None) -> str:
+    if value is None:
+        return "not timed"
     return f"{value:,.0f} ms" if value >= 100 else f"{round(value, 3):.3g} ms"
 
 
@@ -110,6 +112,18 @@ def output_table(comparison: Findings) -> list[list[str]]:
     return [list(row) for row in zip(*columns, strict=True)]
 
 
+def on_text(comparison: Findings) -> dict[str, str]:
+    """Empty unless the samples were a language model's text."""
+    figures = {}
+    if comparison.perplexity is not None:
+        figures["perplexity"] = f"{comparison.float_perplexity:.4g} -> {comparison.perplexity:.4g}"
+    before, after = (s.speed.tokens_per_second or {} for s in (comparison.before, comparison.after))
+    for name, rate in after.items():
+        figures[name] = f"{before[name]:,.1f} -> " if name in before else ""
+        figures[name] += f"{rate:,.1f} tokens/s"
+    return figures
+
+
 def summary(comparison: Findings, top: int) -> str:
     before, after = comparison.before, comparison.after
     sentence = verdict(comparison.score.quality_db)[1]
@@ -124,7 +138,9 @@ def summary(comparison: Findings, top: int) -> str:
         "integer MACs": integer_macs(after),
         "off XNNPACK": f"{builtin_ops(after)} (float model: {builtin_ops(before)})",
     }
-    lines += text.table(figures.items())
+    if after.speed.tokens_per_second:
+        del figures["latency"], figures["off XNNPACK"]
+    lines += text.table((figures | on_text(comparison)).items())
     if layers := worst(comparison, top):
         rows = [("#", "op", "own", "accumulated", "form", "cause", "scope")]
         for layer in layers:

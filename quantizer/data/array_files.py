@@ -3,7 +3,6 @@
 import io
 import math
 import os
-import re
 import shutil
 import tempfile
 import warnings
@@ -21,9 +20,7 @@ import numpy as np
 from tflite_quantizer.utils import limits
 from tflite_quantizer.utils.errors import DataError
 from tflite_quantizer.utils.graph.codes import Array
-from tflite_quantizer.utils.system.files import files_under
 
-SUFFIXES = (".npy", ".npz")
 _PREFIX_BYTES = 12  # Magic, version, and the length of the header.
 _DAMAGE = (
     *(zipfile.BadZipFile, zlib.error, EOFError, ValueError, OSError, RuntimeError),
@@ -138,16 +135,6 @@ def open_arrays(path: Path) -> Iterator[StoredArray | dict[str, StoredArray]]:
                 size = path.stat().st_size
                 arrays = _header(file, str(path), size, size)
         yield arrays
-
-
-def array_files(folder: Path) -> list[Path]:
-    """In natural order, since stateful models take samples in sequence: 2 comes before 10."""
-    files = [file for file in files_under(folder) if file.suffix.lower() in SUFFIXES]
-    if not files:
-        raise DataError(f"the folder {folder} holds no .npy or .npz file")
-    return sorted(
-        files, key=lambda f: [re.sub(r"[0-9]+", lambda n: n[0].zfill(20), p) for p in f.parts]
-    )
 
 
 @contextmanager

@@ -9,10 +9,14 @@ import numpy as np
 from tflite_quantizer.utils.errors import DataError, unknown
 from tflite_quantizer.utils.graph.codes import Array, from_real
 from tflite_quantizer.utils.graph.ir import Signature, Tensor
-from tflite_quantizer.utils.text import quoted
+from tflite_quantizer.utils.text import printable, quoted
 
 Shape = tuple[int, ...]
 T = TypeVar("T")
+
+
+def name_labels(name: str, word: str = "if") -> str:
+    return f"{word} {quoted(name)} holds labels, pass --labels {quoted(name)} (labels= in Python)"
 
 
 def by_name(entry: Signature, given: Mapping[str, T]) -> list[T]:
@@ -24,9 +28,22 @@ def by_name(entry: Signature, given: Mapping[str, T]) -> list[T]:
     named = {spellings.get(key, key): value for key, value in given.items()}
     missing = [name for name in names if name not in named]
     if strangers := [key for key in named if key not in names]:
-        raise DataError(unknown("input", strangers[0], missing or names))
+        message = unknown("input", strangers[0], missing or names)
+        if len(given) > len(names):
+            likely = next(
+                (key for key in strangers if str(key).lower().startswith(("y", "label", "target"))),
+                strangers[-1],
+            )
+            message += "." * (not message.endswith("?")) + f" {name_labels(str(likely), 'If')}"
+        raise DataError(message)
     if missing:
-        raise DataError(f"there is no array for the input {quoted(missing[0])}")
+        state = dict(entry.inputs)[missing[0]]
+        twins = [name for name, t in entry.outputs if (t.type, t.shape) == ("FLOAT32", state.shape)]
+        tie = " ".join(f"{entry.key or 'serving_default'}/{n}" for n in (missing[0], *twins[:1]))
+        remedy = f"; if an output is fed back to it, say which, as in --tie {printable(tie)}"
+        raise DataError(
+            f"there is no array for the input {quoted(missing[0])}" + remedy * bool(twins)
+        )
     return [named[name] for name in names]
 
 

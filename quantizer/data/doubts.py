@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tflite_quantizer.data.samples import Call, Size
+from tflite_quantizer.data.calls import Call, Size
 from tflite_quantizer.utils import text
 from tflite_quantizer.utils.graph.ir import Model, Tensor
 from tflite_quantizer.utils.grouping import group_by
@@ -45,7 +45,9 @@ def input_ranges(model: Model, calls: Sequence[Call]) -> list[InputRange]:
     found = []
     for entry, own in group_by(calls, lambda call: call.entry).items():
         for at, (name, tensor) in enumerate(entry.inputs):
-            if sizes := {n: size for n, call in enumerate(own) if (size := call.sizes[at])}:
+            if sizes := {
+                n: size for n, call in enumerate(own) if call.sizes and (size := call.sizes[at])
+            }:
                 prefix = f"{entry.key}/" * (len(model.signatures) > 1)
                 found.append(InputRange(prefix + name, tensor, sizes))
     return found

@@ -5,86 +5,48 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tflite_quantizer.algorithms.activations.observer import MASK_LEVEL, thinned
-from tflite_quantizer.data import binding, recording
-from tflite_quantizer.data.array_files import StoredArray, array_files, open_arrays
+from tflite_quantizer.data import audio, binding, images, recording, streams, tables
+from tflite_quantizer.data.array_files import StoredArray, open_arrays
 from tflite_quantizer.data.binding import Shape
+from tflite_quantizer.data.calls import Call, Size, with_held_out
+from tflite_quantizer.data.classes import class_numbers
+from tflite_quantizer.data.listing import SampleFile, sample_files, spread_over, spread_over_labels
+from tflite_quantizer.data.reading import Reading
+from tflite_quantizer.data.spreadsheets import read_sheet
+from tflite_quantizer.data.streams import Routes
 from tflite_quantizer.utils import limits
-from tflite_quantizer.utils.errors import DataError, expect_count, unknown
-from tflite_quantizer.utils.graph.codes import Array
+from tflite_quantizer.utils.errors import DataError, unknown
+from tflite_quantizer.utils.graph.codes import Array, from_real
 from tflite_quantizer.utils.graph.ir import Model, Signature
 from tflite_quantizer.utils.grouping import group_by
 from tflite_quantizer.utils.system.files import StrPath
-from tflite_quantizer.utils.system.spool import Parked, Spool
+from tflite_quantizer.utils.system.progress import Progress
+from tflite_quantizer.utils.system.spool import Spool
+from tflite_quantizer.utils.text import quoted
 
 LABELS = "labels"
-# A quarter of the samples is held out for the check, within these bounds. A small set spares half.
-# The finished model is calibrated on all of them, so more costs only time.
-MIN_HELD_OUT, MAX_HELD_OUT = 8, 32
-_GOLDEN = (5**0.5 - 1) / 2
+MEDIA = {"photos": images, "sounds": audio}
+MAX_MEDIA = 1000  # Samples from photos or sounds, unless more are asked for. Each waits on disk.
 
 DataLike = StrPath | Array | Mapping[str, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
 Given = Array | StoredArray
 Feeds = Mapping[str, Any] | Sequence[Any]  # A value for each input, by name or by position.
+Owners = Mapping[Signature, tuple[Model, Signature]]
+"""For a model that stands for several: the one that each signature is of, and its own there."""
 
 
-@dataclass(frozen=True, slots=True)
-class Size:
-    """The values of one input in one sample, without those of a mask."""
-
-    low: float
-    high: float
-    mean: float
-    root_mean_square: float
-
-    @classmethod
-    def of(cls, values: Array) -> "Size | None":
-        if values.dtype.kind not in "biuf" or not values.size:
-            return None
-        if (low := float(values.min())) <= MASK_LEVEL and (low < -1e8 or values.max() <= 0):
-            return cls.of(values[values > MASK_LEVEL])
-        some = thinned(values, 1 << 12)[0].astype(np.float64)
-        return cls(low, float(values.max()), float(some.mean()), math.sqrt(some @ some / some.size))
-
-    @property
-    def peak(self) -> float:
-        return max(-self.low, self.high)
-
-
-@dataclass(frozen=True, slots=True)
-class Call:
-    """One sample, with a value for each input of `entry`."""
-
-    entry: Signature
-    feeds: tuple[Parked, ...]
-    label: Parked | None = None
-    sizes: tuple[Size | None, ...] = ()  # Of each input that holds numbers.
-    is_held_out: bool = False  # From the calibration of the model that the check scores.
-
-    @property
-    def peak(self) -> float:
-        return max((size.peak for size in self.sizes if size), default=0.0)
-
-    @property
-    def has_stored_shapes(self) -> bool:
-        return all(
-            f.shape == t.shape for f, (_, t) in zip(self.feeds, self.entry.inputs, strict=True)
-        )
-
-    def load(self) -> list[Array]:
-        return [value.load() for value in self.feeds]
-
-
-def read_samples(data: DataLike, model: Model, limit: int | None = None) -> list[Call]:
-    """The calls that `data` describes, in order: all of them, or `limit` for each signature."""
-    expect_count("samples", limit, DataError)
-    reader = _Reader(model, limit)
+def read_samples(
+    data: DataLike, model: Model, reading: Reading | None = None, owners: Owners | None = None
+) -> list[Call]:
+    """The calls that `data` describes, in order. The states of a stream are left at zero."""
+    reader = _Reader(model, reading or Reading(), owners or {})
     reader.read(data, model.entry_points(), stacked=True)
     if not reader.calls:
         inputs = ", ".join(repr(name) for name, _ in model.entry_points()[0].inputs)
@@ -92,34 +54,12 @@ def read_samples(data: DataLike, model: Model, limit: int | None = None) -> list
     return with_held_out(reader.calls)
 
 
-def with_held_out(calls: Sequence[Call]) -> list[Call]:
-    held_out = set[int]()
-    for own in group_by(calls, lambda call: call.entry.key).values():
-        count = MIN_HELD_OUT if len(own) >= 2 * MIN_HELD_OUT else len(own) // (2 if own[7:] else 4)
-        held_out.update(map(id, spread_over(own, min(max(count, len(own) // 4), MAX_HELD_OUT))))
-    return [replace(call, is_held_out=id(call) in held_out) for call in calls]
-
-
-def spread_over(calls: Sequence[Call], count: int) -> list[Call]:
-    """Up to `count` calls, one from each equal stretch of them. Its place in the stretch varies, so
-    that data which repeats with a period is not sampled at one phase."""
-    count = min(count, len(calls))
-    ends = [len(calls) * at // count for at in range(count + 1)] if count > 0 else []
-    stretches = enumerate(itertools.pairwise(ends), 1)
-    return [
-        calls[start + int((end - start) * (at * _GOLDEN % 1))] for at, (start, end) in stretches
-    ]
-
-
-def first_calls(calls: Sequence[Call], limit: int) -> list[Call]:
-    """The first `limit` calls of each signature."""
-    counts: Counter[str | None] = Counter()
-    kept = []
-    for call in calls:
-        counts[call.entry.key] += 1
-        if counts[call.entry.key] <= limit:
-            kept.append(call)
-    return kept
+@contextmanager
+def _naming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(str(error) if str(file) in str(error) else f"{file}: {error}") from None
 
 
 def _is_array(data: object) -> bool:
@@ -132,16 +72,23 @@ def _is_array(data: object) -> bool:
 
 
 class _Reader:
-    def __init__(self, model: Model, limit: int | None) -> None:
-        self.model, self.limit = model, limit or math.inf
+    def __init__(self, model: Model, reading: Reading, owners: Owners) -> None:
+        self.model, self.reading, self.limit = model, reading, reading.samples or math.inf
+        self.owners = {entry: owners.get(entry, (model, entry)) for entry in model.entry_points()}
+        self.links = {e: streams.linked_states(*own, reading.tie) for e, own in self.owners.items()}
         self.spool = Spool()
         self.calls: list[Call] = []
         self.counts: Counter[str | None] = Counter()
+        self.streaming: dict[Signature, Routes] = {}
 
     def read(self, data: Any, entries: Sequence[Signature], stacked: bool) -> None:
         """`stacked` is false inside a list, whose items are samples."""
         if isinstance(data, str | os.PathLike):
-            self._read_path(Path(data), entries, stacked)
+            self._read_paths([data], entries, stacked)
+        elif (
+            isinstance(data, list) and data and all(isinstance(p, str | os.PathLike) for p in data)
+        ):
+            self._read_paths(data, entries, stacked)
         elif isinstance(data, Mapping):
             self._read_mapping(data, entries, stacked)
         elif _is_array(data):
@@ -169,19 +116,87 @@ class _Reader:
             raise DataError(unknown("signature", key, entries))
         return entries[key]
 
-    def _read_path(self, path: Path, entries: Sequence[Signature], stacked: bool) -> None:
-        for file in array_files(path) if path.is_dir() else [path]:
-            if self._is_full(entries):
-                return
-            with open_arrays(file) as arrays:
-                try:
-                    if isinstance(arrays, dict) and recording.FORMAT_KEY in arrays:
-                        self.read(recording.read_recording(arrays), entries, stacked=True)
+    def _read_paths(
+        self, paths: Sequence[StrPath], entries: Sequence[Signature], stacked: bool
+    ) -> None:
+        listed = (file for path in paths for file in sample_files(Path(path)))
+        for kind, files in group_by(listed, lambda file: file.kind).items():
+            if kind in MEDIA:
+                self._read_media(kind, files, entries)
+            for file in () if kind in MEDIA else files:
+                if self._is_full(entries):
+                    return
+                with _naming(file.path):
+                    if kind == "tables":
+                        self._read_table(file.path, entries)
                     else:
-                        self.read(arrays, entries, stacked)
-                except DataError as error:
-                    named = str(file) in str(error)
-                    raise DataError(str(error) if named else f"{file}: {error}") from None
+                        self._read_arrays(file.path, entries, stacked)
+
+    def _read_arrays(self, file: Path, entries: Sequence[Signature], stacked: bool) -> None:
+        with open_arrays(file) as arrays:
+            if isinstance(arrays, dict) and recording.FORMAT_KEY in arrays:
+                self.read(recording.read_recording(arrays), entries, stacked=True)
+            else:
+                self.read(arrays, entries, stacked)
+
+    def _read_media(
+        self, kind: str, files: Sequence[SampleFile], entries: Sequence[Signature]
+    ) -> None:
+        """They go to each signature that has an input for them, and beside it only states."""
+        medium, most = MEDIA[kind], self.reading.samples or MAX_MEDIA
+        takers = {
+            entry: at
+            for entry in entries
+            for at, (_, tensor) in list(enumerate(entry.inputs))[::-1]
+            if medium.takes(tensor) and at not in self.links[entry]
+            if self._states(entry, [at]) is not None
+        }
+        if not takers:
+            ports = (
+                f"{quoted(n)} takes {t.type.lower()}{list(t.shape)}" for n, t in entries[0].inputs
+            )
+            raise DataError(
+                f"{kind} such as {files[0].path} cannot feed a model whose input "
+                f"{' and '.join(itertools.islice(ports, 4))}; give arrays in a .npz file"
+            )
+        for entry in (entry for entry in entries if entry in takers):
+            (name, tensor), (model, own) = entry.inputs[takers[entry]], self.owners[entry]
+            classes = class_numbers({file.label for file in files}, model, own)
+            chosen = spread_over_labels(files, most * (medium.batch(tensor)))
+            is_stream, start = len(entry.inputs) > 1, self.counts[entry.key]
+            with Progress(f"Reading {kind}", len(chosen), share=0.03) as progress:
+                for done, (used, values) in enumerate(
+                    medium.read(chosen, name, tensor, model, self.reading)
+                ):
+                    if (room := most + start - self.counts[entry.key]) <= 0:
+                        break
+                    if not is_stream:  # A long sound leaves room for the other files.
+                        share = max(room // max(len(chosen) - done, 1), 1)
+                        values = values[spread_over(range(len(values)), share)]
+                    values = values[:room]
+                    labels = [[classes[f.label] for f in used]] * len(values) if classes else None
+                    with _naming(used[0].path):
+                        self._add({name: values}, labels, [entry], stacked=True)
+                    progress.advance(len(used))
+
+    def _read_table(self, file: Path, entries: Sequence[Signature]) -> None:
+        sheet, errors = read_sheet(file), []
+        for entry in entries:
+            inputs = [port for at, port in enumerate(entry.inputs) if at not in self.links[entry]]
+            before = self.counts[entry.key]
+            try:
+                for feeds, labels in tables.read(
+                    sheet, inputs, *self.owners[entry], self.reading.labels
+                ):
+                    if self._is_full([entry]):
+                        break
+                    self._add(feeds, labels, [entry], stacked=False)
+            except DataError as error:
+                if self.counts[entry.key] > before:
+                    raise
+                errors.append(error)
+        if len(errors) == len(entries):
+            raise errors[0]
 
     def _read_mapping(
         self, data: Mapping[Any, Any], entries: Sequence[Signature], stacked: bool
@@ -204,8 +219,10 @@ class _Reader:
                 groups[key][name] = value
             self._read_mapping(groups, entries, stacked)
         elif data:
-            arrays = dict(data)
-            labels = None if LABELS in inputs else arrays.pop(LABELS, None)
+            arrays, name = dict(data), self.reading.labels or LABELS
+            if self.reading.labels and name not in arrays:
+                raise DataError(unknown("array of labels", name, map(str, arrays)))
+            labels = None if name in inputs else arrays.pop(name, None)
             self._add(arrays, labels, entries, stacked)
 
     def _add(self, given: Feeds, labels: Any, entries: Sequence[Signature], stacked: bool) -> None:
@@ -213,13 +230,40 @@ class _Reader:
         errors = []
         for entry in entries:
             try:
-                arrays, shapes = self._fit(given, entry, stacked)
+                states = self._left_out(given, entry, stacked)
+                arrays, shapes = self._fit(given, _without(entry, states), stacked)
             except DataError as error:
                 errors.append(f"{self._place(entry)}: {error}")
             else:
-                self._park(entry, arrays, shapes, labels)
+                self._park(entry, states, arrays, shapes, labels)
         if len(errors) == len(entries):
             raise DataError("; ".join(errors[:4]))
+
+    def _states(self, entry: Signature, signals: Sequence[int]) -> Routes | None:
+        """What feeds all inputs but `signals`, or None if some of them are no states."""
+        missing = [at for at in range(len(entry.inputs)) if at not in signals]
+        if (known := self.streaming.get(entry, {})).keys() == set(missing):
+            return known
+        found = {at: self.links[entry][at] for at in missing if at in self.links[entry]}
+        found = found or streams.likely_states(*self.owners[entry], missing)
+        return found if len(found) == len(missing) else None
+
+    def _left_out(self, given: Feeds, entry: Signature, stacked: bool) -> Routes:
+        """The states that have no values in `given`, if nothing else is missing."""
+        if len(given) >= len(entry.inputs):
+            return {}
+        ports, names = list(enumerate(entry.inputs)), given if isinstance(given, Mapping) else ()
+        options = [[at for at, (name, t) in ports if name in names or t.name in names]]
+        options.append([at for at, _ in ports if at not in self.links[entry]])
+        options += [[at] for at, _ in ports]
+        for signals in (own for own in options if len(own) == len(given)):
+            if states := self._states(entry, signals):
+                with suppress(DataError):
+                    self._fit(given, _without(entry, states), stacked)
+                    return states
+                if signals in options[:2]:  # Then the fault is in the signal.
+                    return states
+        return {}
 
     def _place(self, entry: Signature) -> str:
         signature = f" of {entry.key!r}" if len(self.model.signatures) > 1 else ""
@@ -231,7 +275,9 @@ class _Reader:
         if isinstance(given, Mapping):
             ordered = binding.by_name(entry, given)
         else:
-            ordered = binding.by_position(entry, self.model.subgraphs[entry.subgraph].inputs, given)
+            own = {tensor for _, tensor in entry.inputs}
+            inputs = [t for t in self.model.subgraphs[entry.subgraph].inputs if t in own]
+            ordered = binding.by_position(entry, inputs, given)
         try:
             arrays = [a if isinstance(a, StoredArray) else np.asarray(a) for a in ordered]
         except ValueError:
@@ -246,33 +292,51 @@ class _Reader:
         return arrays, shapes
 
     def _park(
-        self, entry: Signature, arrays: list[Given], shapes: list[Shape], labels: Any
+        self,
+        entry: Signature,
+        states: Routes,
+        arrays: list[Given],
+        shapes: list[Shape],
+        labels: Any,
     ) -> None:
         count = _count(arrays[0], shapes[0]) if arrays else 1
         room = int(min(count, self.limit - self.counts[entry.key]))
         if len(self.calls) + room > limits.MAX_SAMPLES:
             excess = limits.over("the data", limits.MAX_SAMPLES, "samples")
             raise DataError(f"{excess}; take some with --samples (samples= in Python)")
-        streams = [_pieces(array, shape) for array, shape in zip(arrays, shapes, strict=True)]
+        pieces = [_pieces(array, shape) for array, shape in zip(arrays, shapes, strict=True)]
         answers: Iterator[Array | None] = itertools.repeat(None)
         if labels is not None and count:
             labels = labels if isinstance(labels, StoredArray) else np.asarray(labels)
             if not (size := math.prod(labels.shape)) or size % count:
                 raise DataError(f"{size} labels do not go with {count} samples")
             answers = _pieces(labels, (size // count,))
-        for _ in range(room):
+        zeros = {t: from_real(np.zeros(t.shape), t) for t in (entry.inputs[at][1] for at in states)}
+        if states and entry not in self.streaming and not self.links[entry]:
+            streams.tell_likely(entry, states)
+        for number in range(room):
             try:
-                values = {
+                values = zeros | {
                     tensor: binding.converted(next(stream), name, tensor)
-                    for stream, (name, tensor) in zip(streams, entry.inputs, strict=True)
+                    for stream, (name, tensor) in zip(
+                        pieces, _without(entry, states).inputs, strict=True
+                    )
                 }
             except DataError as error:
                 raise DataError(f"{self._place(entry)}: {error}") from None
             feeds = tuple(self.spool.park(values[t], t) for _, t in entry.inputs)
-            sizes = tuple(Size.of(values[t]) for _, t in entry.inputs)
+            sizes = tuple(None if t in zeros else Size.of(values[t]) for _, t in entry.inputs)
             label = None if (answer := next(answers)) is None else self.spool.park(answer)
-            self.calls.append(Call(entry, feeds, label, sizes))
+            # An array of several samples is a stream of its own. Single samples make one together.
+            goes_on = number or (count == 1 and self.streaming.get(entry) == states)
+            carried = tuple(states.items()) if goes_on else ()
+            self.calls.append(Call(entry, feeds, label, sizes, carried=carried))
+            self.streaming |= {entry: states} if states else {}
             self.counts[entry.key] += 1
+
+
+def _without(entry: Signature, states: Routes) -> Signature:
+    return replace(entry, inputs=tuple(p for at, p in enumerate(entry.inputs) if at not in states))
 
 
 def _count(array: Given, shape: Shape) -> int:

@@ -1,12 +1,13 @@
 """A run's check of its own result, on as many of its samples as it can afford."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from tflite_quantizer.data.samples import Call, spread_over
+from tflite_quantizer.data.calls import Call
+from tflite_quantizer.data.listing import spread_over
 from tflite_quantizer.execution.evaluator import Evaluator, Score
 from tflite_quantizer.execution.findings import CLOSE_DB, DAMAGED_DB, Finding
 from tflite_quantizer.execution.gates import Gates, lacking, missed
@@ -94,8 +95,10 @@ class Check:
         return figures | verdict_json(self.findings) | {"grade": grade, "verdict": words}
 
 
-def _cost(model: Model) -> int:
-    products = (op for op in model.ops() if macs(op))
+def _cost(model: Model, without: Container[int] = ()) -> int:
+    """Of all subgraphs but some."""
+    graphs = (graph for index, graph in enumerate(model.subgraphs) if index not in without)
+    products = (op for graph in graphs for op in graph.ops if macs(op))
     return sum(macs(op) * (INT16_COST if op.outputs[0].type == "INT16" else 1) for op in products)
 
 
@@ -104,10 +107,12 @@ def affordable(
 ) -> list[Call]:
     """For each signature, calls from all over the set, in their order. Held-out ones come first,
     and those with the largest inputs next, since rare events tend to be among them."""
-    values = sum(tensor.size for entry in model.entry_points() for _, tensor in entry.outputs)
-    count = min(MACS_TO_SPEND // max(_cost(model), 1), VALUES_TO_SPEND // max(values, 1))
-    count, chosen = min(max(count, least), most), set[int]()
+    chosen, entries = set[int](), {call.entry.subgraph for call in calls}
     for own in group_by(calls, lambda call: call.entry.key).values():
+        cost = len(entries) * _cost(model, entries - {own[0].entry.subgraph})
+        values = len(entries) * sum(tensor.size for _, tensor in own[0].entry.outputs)
+        count = min(MACS_TO_SPEND // max(cost, 1), VALUES_TO_SPEND // max(values, 1))
+        count = min(max(count, least), most)
         held_out = spread_over([call for call in own if call.is_held_out], count)
         largest = sorted(own, key=lambda call: -call.peak)[: count // 8]
         others = spread_over([call for call in own if not call.is_held_out], count)

@@ -1,9 +1,9 @@
 """Samples for the subgraphs that ops call. LiteRT shows only a loop's last turn, so each call is
 recorded and replayed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
-from tflite_quantizer.data.samples import Call
+from tflite_quantizer.data.calls import Call
 from tflite_quantizer.execution.runtime import Runner
 from tflite_quantizer.execution.sweep import (
     STATE_TYPES,
@@ -18,10 +18,25 @@ from tflite_quantizer.utils.graph.ir import Model, Op
 from tflite_quantizer.utils.system.spool import Spool
 
 
-def calls_by_subgraph(model: Model, calls: Sequence[Call]) -> dict[int, Sequence[Call]]:
-    """What to sweep each subgraph with. One that never runs is absent."""
+def subgraphs_with_weights(model: Model) -> set[int]:
+    """Those that have an op with weights, or that call one which has."""
+    found = {at for at, g in enumerate(model.subgraphs) if any(row_of(op).weights for op in g.ops)}
+    callees = [{index for op in graph.ops for index in op.callees} for graph in model.subgraphs]
+    while more := {at for at, own in enumerate(callees) if own & found} - found:
+        found |= more
+    return found
+
+
+def calls_by_subgraph(
+    model: Model, calls: Sequence[Call], among: Container[int] | None = None
+) -> dict[int, Sequence[Call]]:
+    """What to sweep each subgraph with. One that never runs is absent, and so may be the called
+    ones that are not `among` some."""
     found: dict[int, Sequence[Call]] = {call.entry.subgraph: calls for call in calls}
-    wave, recorder = dict(found), _Recorder(model)
+    wave, recorder = (
+        dict(found),
+        _Recorder(model, range(len(model.subgraphs)) if among is None else among),
+    )
     for _ in model.subgraphs:  # Calls nest no deeper, unless they are recursive.
         deeper: dict[int, list[Call]] = {}
         for index, outer in wave.items():
@@ -35,13 +50,14 @@ def calls_by_subgraph(model: Model, calls: Sequence[Call]) -> dict[int, Sequence
 
 
 class _Recorder:
-    def __init__(self, model: Model) -> None:
-        self.model, self.spool = model, Spool()
+    def __init__(self, model: Model, among: Container[int]) -> None:
+        self.model, self.among, self.spool = model, among, Spool()
         self.entries = [nameless_entry(i, graph) for i, graph in enumerate(model.subgraphs)]
 
     def calls_from(self, sweep: Sweep) -> Iterator[Call]:
         for stage in list(sweep.stages()):
             callers = [op for op in stage if row_of(op).calls and _is_replayable(op)]
+            callers = [op for op in callers if any(index in self.among for index in op.callees)]
             wanted = {tensor for op in callers for tensor in op.operands if sweep.has(tensor)}
             if not callers:
                 continue

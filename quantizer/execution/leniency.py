@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflite_quantizer.data.samples import Call
+from tflite_quantizer.data.calls import Call
 from tflite_quantizer.execution.evaluator import Evaluator
 from tflite_quantizer.execution.findings import Finding
 from tflite_quantizer.execution.outputs import Outputs, as_shipped

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tflite_quantizer.data.samples import Call
+from tflite_quantizer.data.calls import Call
 from tflite_quantizer.utils.errors import ModelError
 from tflite_quantizer.utils.graph.codes import from_real, real_range, to_real
 from tflite_quantizer.utils.graph.ir import Model, Signature, Tensor
@@ -41,6 +41,8 @@ def _paired(
     their_order: tuple[Tensor, ...],
 ) -> Ports:
     """By name where the names agree, and else by position in the subgraph."""
+    if len(ours) < len(order) == len(theirs) and dict(ours).keys() < dict(theirs).keys():
+        theirs = tuple(port for port in theirs if port[0] in dict(ours))  # Only these are wanted.
     if len(ours) != len(theirs):
         raise ModelError(
             f"the float model has {count(len(ours), side)} and the quantized one {len(theirs)}; "

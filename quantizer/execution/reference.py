@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tflite_quantizer.data.samples import Call
+from tflite_quantizer.data.calls import Call
 from tflite_quantizer.execution.detections import MAX_WIDTH, Detections, find_detections
 from tflite_quantizer.execution.outputs import Outputs, Run
 from tflite_quantizer.execution.roles import Part, find_parts

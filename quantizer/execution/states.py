@@ -4,10 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
-from tflite_quantizer.data.samples import Call
+from tflite_quantizer.data.calls import Call
 from tflite_quantizer.execution.tracing import Tracer
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.utils.graph.ir import Model, Tensor
@@ -15,6 +16,7 @@ from tflite_quantizer.utils.graph.links import find_links, tensor_at
 from tflite_quantizer.utils.system.spool import Parked
 
 MAX_STEPS = 4  # Each costs a run of both models. A few show whether a state is usable.
+MAX_FOLLOWERS = 16  # Of one prefill. Each gives one row of logits, and a few would mislead.
 
 Stored = Mapping[tuple[int, int], Parked]
 """Outputs as real numbers, by the number of the call and that of the output."""
@@ -76,26 +78,32 @@ def next_steps(
     sequence: Sequence[Call],
     expected: Stored,
 ) -> list[Step]:
-    """For a few calls, the next one that reads their states and has other outputs to show."""
-    steps, places = [], {id(call): at for at, call in enumerate(sequence)}
+    """For a few calls, what follows them, reads their states and has other outputs to show: the
+    next call, or all later ones of the same passage."""
+    found, places = dict[int, list[Step]](), {id(call): at for at, call in enumerate(sequence)}
     for number, call in enumerate(calls):
-        later = sequence[min(places[id(call)] + 1, len(sequence) - 1)]
-        routes = {
-            at: index
-            for index, (_, output) in enumerate(call.entry.outputs)
-            for at, ((_, tensor), feed) in enumerate(
-                zip(later.entry.inputs, later.feeds, strict=True)
-            )
-            if tensor in states.get(output, ()) and (made := expected.get((number, index)))
-            if made.shape == feed.shape
-        }
-        if routes and any(output not in states for _, output in later.entry.outputs):
-            steps.append((number, later, routes))
+        rest = (sequence[at] for at in range(places[id(call)] + 1, len(sequence)))
+        followers = (
+            [next(rest, call)]
+            if call.passage is None
+            else (c for c in rest if c.passage == call.passage)
+        )
+        for later in followers:
+            routes = {
+                at: index
+                for index, (_, output) in enumerate(call.entry.outputs)
+                for at, ((_, tensor), feed) in enumerate(
+                    zip(later.entry.inputs, later.feeds, strict=True)
+                )
+                if tensor in states.get(output, ()) and (made := expected.get((number, index)))
+                if made.shape == feed.shape
+            }
+            if routes and any(output not in states for _, output in later.entry.outputs):
+                found.setdefault(number, []).append((number, later, routes))
     # Each signature's states get a turn before any gets a second.
-    firsts = {calls[step[0]].entry.key: step for step in reversed(steps)}
-    return [*firsts.values(), *(s for s in steps if s[0] not in {f[0] for f in firsts.values()})][
-        :MAX_STEPS
-    ]
+    firsts = {calls[number].entry.key: number for number in reversed(found)}
+    chosen = islice(dict.fromkeys([*firsts.values(), *found]), MAX_STEPS)
+    return [step for number in chosen for step in found[number][:MAX_FOLLOWERS]]
 
 
 def continued(steps: Sequence[Step], outputs: Stored) -> list[Call]:
@@ -103,6 +111,7 @@ def continued(steps: Sequence[Step], outputs: Stored) -> list[Call]:
     return [
         replace(
             later,
+            carried=(),
             feeds=tuple(
                 outputs.get((number, routes.get(at, -1)), feed)
                 for at, feed in enumerate(later.feeds)

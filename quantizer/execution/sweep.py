@@ -3,13 +3,15 @@
 Each stage is a small model of its own. What later stages need waits on disk.
 """
 
+import math
 from collections import deque
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from tflite_quantizer.data.samples import Call
+from tflite_quantizer.data.calls import Call
+from tflite_quantizer.execution.resizing import Shapes, new_shapes, resized, short_inputs
 from tflite_quantizer.execution.runtime import RunError, Runner
 from tflite_quantizer.ops.constants import is_layout
 from tflite_quantizer.utils.graph.codes import Array
@@ -33,8 +35,11 @@ def nameless_entry(index: int, graph: Subgraph) -> Signature:
     return Signature(None, index, inputs, outputs)
 
 
-def standalone(model: Model, graph: Subgraph, beside: Iterable[Signature] = ()) -> Runner:
-    """`graph` as the main subgraph of a model that holds only what it and `beside` call."""
+def standalone(
+    model: Model, graph: Subgraph, beside: Iterable[Signature] = (), shapes: Shapes | None = None
+) -> Runner:
+    """`graph` as the main subgraph of a model that holds only what it and `beside` call. `shapes`
+    has those of inputs that are fed at another length."""
     graphs, signatures = [*model.subgraphs], []
     for entry in beside:
         if entry.subgraph == 0:  # Its place is taken.
@@ -48,7 +53,10 @@ def standalone(model: Model, graph: Subgraph, beside: Iterable[Signature] = ()) 
             needed.add(index)
             unvisited += [callee for op in graphs[index].ops for callee in op.callees]
     kept = tuple(graphs[i] if i in needed else _EMPTY for i in range(max(needed) + 1))
-    return Runner(Model(kept, tuple(signatures)))
+    given = (
+        {tensor: shapes[tensor] for tensor in graph.inputs if tensor in shapes} if shapes else {}
+    )
+    return Runner(resized(Model(kept, tuple(signatures)), given))
 
 
 def _setup(model: Model, index: int) -> list[Op]:
@@ -102,8 +110,8 @@ def cut(
     return replace(_EMPTY, name=graph.name).with_ops(ordered, inputs=inputs, outputs=tuple(outputs))
 
 
-def _nbytes(tensor: Tensor) -> int:
-    return abs(tensor.size) * (type_bits(tensor.type) or 0) // 8
+def _nbytes(tensor: Tensor, shapes: Shapes) -> int:
+    return abs(math.prod(shapes.get(tensor, tensor.shape))) * (type_bits(tensor.type) or 0) // 8
 
 
 class Sweep:
@@ -113,39 +121,55 @@ class Sweep:
         self.model, self.index, self.graph = model, index, model.subgraphs[index]
         self._calls = calls
         self._layout = constant_ops(self.graph)
+        own = self.own_calls = [call for call in calls if call.entry.subgraph == index]
         self._ops = [op for op in self.graph.ops if self._layout.keys().isdisjoint(op.outputs)]
+        if own and not set(self.graph.inputs) >= (given := {t for _, t in own[0].entry.inputs}):
+            self._ops = self._reachable(given)
+        self.shapes = new_shapes(
+            model, replace(self.graph, ops=tuple(self._ops)), short_inputs(own)
+        )
         self._made_at = {t: at for at, op in enumerate(self._ops) for t in op.outputs}
         self._places = {op.identity: at for at, op in enumerate(self._ops)}
         self._last_read = {t: at for at, op in enumerate(self._ops) for t in op.operands}
         self._made_at |= {t: at for t, at in self._last_read.items() if t.is_variable}
         self._next = 0
-        own = self.own_calls = [call for call in calls if call.entry.subgraph == index]
         # For each sample, the values that later ops read.
         self._live = [dict(zip((t for _, t in c.entry.inputs), c.feeds, strict=True)) for c in own]
         # Variables tie the end of one call to the start of the next, so the graph stays whole.
         self.is_stateful = any(tensor.type in STATE_TYPES for tensor in self.graph.tensors)
+
+    def _reachable(self, given: set[Tensor]) -> list[Op]:
+        """For calls that enter the subgraph in its middle: the ops that can run from there."""
+        known, ops = (
+            given | {t for t in self.graph.tensors if t.data is not None or t in self._layout},
+            [],
+        )
+        for op in self._ops:
+            if known.issuperset(op.operands) and given.isdisjoint(op.outputs):
+                ops.append(op)
+                known.update(op.outputs)
+        return ops
 
     def __len__(self) -> int:
         return len(self._live)
 
     def stages(self) -> Iterator[list[Op]]:
         """The ops that are still to run, in groups that fit in memory."""
-        stage: list[Op] = []
-        load, most = 0, STAGE_BYTES // (2 if len(self) <= FEW_SAMPLES else 1)
-        for op in self._ops[self._next :]:
+        start, load, most = self._next, 0, STAGE_BYTES // (2 if len(self) <= FEW_SAMPLES else 1)
+        for at in range(start, len(self._ops)):
+            op = self._ops[at]
             weights = [t for t in op.operands if t.data is not None or t in self._layout]
-            cost = sum(map(_nbytes, (*op.outputs, *weights)))
-            if stage and load + cost > most and not self.is_stateful:
-                yield stage
-                stage, load = [], 0
-            stage.append(op)
+            cost = sum(_nbytes(tensor, self.shapes) for tensor in (*op.outputs, *weights))
+            if at > start and load + cost > most and not self.is_stateful:
+                yield self._ops[start:at]
+                start, load = at, 0
             load += cost
-        yield stage
+        yield self._ops[start:]
 
     def substitute(self, op: Op, replacement: Op) -> None:
         """Run another op in place of one that is still to run. It makes the same tensors."""
-        at = self._places[op.identity]
-        self._ops[at] = replace(replacement, outputs=self._ops[at].outputs)
+        if (at := self._places.get(op.identity)) is not None:
+            self._ops[at] = replace(replacement, outputs=self._ops[at].outputs)
 
     def has(self, tensor: Tensor) -> bool:
         """Whether `values` can still give this tensor."""
@@ -156,7 +180,9 @@ class Sweep:
     def constant(self, tensor: Tensor) -> Array:
         """The value of an operand that is the same for every sample."""
         if tensor not in self._layout:
-            stored = tensor.data if isinstance(tensor.data, np.ndarray) else bytes(_nbytes(tensor))
+            stored = (
+                tensor.data if isinstance(tensor.data, np.ndarray) else bytes(_nbytes(tensor, {}))
+            )
             return np.ndarray(tensor.shape, numpy_type(tensor.type), stored)
         stage = cut(self.graph, [self._layout[tensor]], self._layout, [tensor], ())
         return run_stage(standalone(self.model, stage), stage, {}, 0)[tensor]
@@ -170,7 +196,7 @@ class Sweep:
             yield from self._run_whole(wanted)
         else:
             first = min(at for t in wanted if (at := self._made_at.get(t, -1)) >= self._next)
-            for stage in list(self.stages()):
+            for stage in self.stages():
                 if self._next + len(stage) > first:
                     break
                 deque(self._run(self._next + len(stage), (), keep=wanted), 0)
@@ -187,12 +213,13 @@ class Sweep:
         fed = self._live[0] if self._live else {}
         stage = cut(self.graph, ops, self._layout, lasting | dict.fromkeys(computed), fed)
         self._next, spool = end, Spool()
-        runner = standalone(self.model, stage) if stage.outputs else None
+        runner = standalone(self.model, stage, shapes=self.shapes) if stage.outputs else None
+        spent = [t for t in fed if self._last_read.get(t, -1) < end and t not in keep]
         for number, live in enumerate(self._live):
             values = {t: live[t].load() for t in (*stage.inputs, *wanted) if t in live}
             if runner:
                 values |= run_stage(runner, stage, values, number)
-            for tensor in [t for t in live if self._last_read.get(t, -1) < end and t not in keep]:
+            for tensor in spent:
                 del live[tensor]
             live |= {tensor: spool.park(values[tensor]) for tensor in lasting}
             yield {tensor: values[tensor] for tensor in wanted}
@@ -204,7 +231,7 @@ class Sweep:
         ops = _setup(self.model, self.index) + self._ops
         stage = cut(self.graph, ops, self._layout, outputs, self.graph.inputs)
         others = {c.entry.key: c.entry for c in self._calls if c.entry.subgraph != self.index}
-        runner = standalone(self.model, stage, others.values())
+        runner = standalone(self.model, stage, others.values(), self.shapes)
         samples = enumerate(self._live)
         for call in self._calls:
             if call.entry.subgraph != self.index:

@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from tflite_quantizer.data.samples import Call
-from tflite_quantizer.execution.outputs import MAX_WHOLE_BYTES
+from tflite_quantizer.data.calls import Call
+from tflite_quantizer.execution.outputs import MAX_WHOLE_BYTES, fitted_to
 from tflite_quantizer.execution.pairing import counterpart, translated
 from tflite_quantizer.execution.runtime import Runner
 from tflite_quantizer.ops.constants import find_constants
@@ -46,7 +46,7 @@ def timing(
     (own,) = translated([call], lambda entry: counterpart(entry, source, quantized))
     with thread_limit(1):
         sides = [
-            (Runner(m), c.entry, _in_order(m, c), list[float]())
+            (Runner(fitted_to(m, [c])), c.entry, _in_order(m, c), list[float]())
             for m, c in ((quantized, own), (source, call))
         ]
     end = time.perf_counter() + SECONDS

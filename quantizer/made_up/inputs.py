@@ -1,24 +1,25 @@
 """What each input of a model seems to be, and how to draw values for it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
 import numpy as np
 
-from tflite_quantizer.data.samples import Call
+from tflite_quantizer.data.calls import Call
 from tflite_quantizer.execution.roles import UNLIKE
 from tflite_quantizer.execution.sweep import Sweep
 from tflite_quantizer.made_up import signals
 from tflite_quantizer.made_up.signals import Random
 from tflite_quantizer.ops.constants import find_constants
+from tflite_quantizer.ops.lookups import MAX_TYPES, table_sizes
 from tflite_quantizer.ops.table import NO_ACTIVATION, fused_activation, row_of
 from tflite_quantizer.planning.flow import is_layer
 from tflite_quantizer.planning.normalization import activations
 from tflite_quantizer.utils.errors import DataError
 from tflite_quantizer.utils.graph.codes import Array, from_real, is_real, real_range
-from tflite_quantizer.utils.graph.ir import Model, Op, Signature, Subgraph, Tensor
+from tflite_quantizer.utils.graph.ir import Model, Op, Signature, Tensor
 from tflite_quantizer.utils.graph.links import find_links
 from tflite_quantizer.utils.modelfile.metadata import declared_ranges
 from tflite_quantizer.utils.system.spool import Spool
@@ -27,7 +28,6 @@ from tflite_quantizer.utils.text import quoted
 Range = tuple[float, float]
 
 MIN_SIDE, MIN_WAVE = 8, 256  # Smaller inputs are taken for plain numbers.
-MAX_TYPES = 16  # A smaller table holds kinds of token, such as segments, and not words.
 PIXELS, NORMALIZED = (0.0, 255.0), ((0.0, 1.0), (-1.0, 1.0), (-2.0, 2.5))
 # A trained first layer's outputs spread by about 1. On pixels, those of 24 image models did so by
 # under 1 if they take pixels, and by over 4 if not.
@@ -81,20 +81,6 @@ def makers(model: Model, entry: Signature) -> list[Maker]:
         return _signal(_Probe(model, entry, tensor))
 
     return [maker(*named) for named in entry.inputs]
-
-
-def table_sizes(indices: Tensor, graph: Subgraph) -> Iterator[int]:
-    """The lengths of the tables that an input, or integers computed from it, index."""
-    derived = {indices}
-    for op in graph.ops:
-        layout = row_of(op).weights
-        if layout and layout.is_table and op.operand(layout.source) in derived:
-            shape = op.required(layout.operands[0]).shape
-            yield from shape[op.options.get("axis", 0) :][:1]
-        elif op.kind == "GATHER_ND" and op.operand(1) in derived:
-            yield from op.required(0).shape[: (op.required(1).shape or (1,))[-1]]
-        elif op.kind != "SHAPE" and not derived.isdisjoint(op.operands):
-            derived.update(tensor for tensor in op.outputs if "INT" in tensor.type)
 
 
 class _Probe:

@@ -7,16 +7,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tflite_quantizer.data.samples import Call, with_held_out
-from tflite_quantizer.execution.outputs import START_SECONDS, as_shipped, has_loop, isolated
+from tflite_quantizer.data.calls import Call, with_held_out
+from tflite_quantizer.data.listing import spread_over
+from tflite_quantizer.execution.outputs import START_SECONDS, has_loop, isolated
+from tflite_quantizer.execution.resizing import resized
 from tflite_quantizer.execution.runtime import Runner
+from tflite_quantizer.language.decoder import PASSAGE, Decoder, Driver, find_decoder, length_of
+from tflite_quantizer.language.passages import BEYOND, Stepping, passage_calls
+from tflite_quantizer.language.texts import MAX_PASSAGES, TO_CALIBRATE
+from tflite_quantizer.language.tokenizer import find_tokenizer
 from tflite_quantizer.made_up import decoding, signals, writing
-from tflite_quantizer.made_up.chat import NoTemplateError, read_chat
-from tflite_quantizer.made_up.decoding import Decoder, length_of
-from tflite_quantizer.made_up.inputs import Maker, makers, table_sizes
+from tflite_quantizer.made_up.decoding import Chat
+from tflite_quantizer.made_up.inputs import Maker, makers
 from tflite_quantizer.ops.constants import find_constants
+from tflite_quantizer.ops.lookups import table_sizes
 from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.source import Input
+from tflite_quantizer.utils.errors import QuantizerError
 from tflite_quantizer.utils.graph.codes import Array, from_real
 from tflite_quantizer.utils.graph.ir import Model, Signature
 from tflite_quantizer.utils.system.progress import Progress
@@ -46,9 +53,9 @@ TO_FIT, TO_WRITE = Budget(16, 256, 6e11, 2e9), Budget(16, 1024, 1.2e12)
 TO_CHECK = Budget(2, 32, 2e9, 5e7)
 MIN_ROWS = 8  # Of each output, in all samples together. Fewer would leave the verdict to chance.
 TEXT_TOKENS = 8192
-# A decoder writes passages of this length, until it has written so many tokens or read so many
-# bytes of weights and caches. The inputs of some steps are kept, since each holds a whole cache.
-PASSAGE, MAX_STEPS, MAX_BYTES_READ, MIN_PASSAGES, KEPT_STEPS = 128, 4096, 2e12, 4, 384
+# A decoder writes until it has written so many tokens, or read so many bytes of weights and caches.
+# Without a prefill signature the inputs of some steps are kept, since each holds a whole cache.
+MAX_STEPS, MAX_BYTES_READ, MIN_PASSAGES, KEPT_STEPS = 4096, 2e12, 4, 384
 CHECKED_STEPS = 16  # Each gives one row of logits, and fewer would leave the verdict to chance.
 
 
@@ -63,18 +70,17 @@ class MadeUp:
 def make_up(model: Model, given: Input | None, quick: Callable[[], Model] | None) -> MadeUp:
     """To fit on if there is `quick`, which gives a smaller copy of the model to write text with."""
     maker = _SampleMaker(model)
-    others = [s.source.model for s in given.sections] if given and given.container else []
-    if decoder := decoding.find_decoder(model, [other for other in others if other is not model]):
-        if quick:
-            maker.add_passages(decoder, Runner(quick()), given)
+    if decoder := find_decoder(model, given):
+        if quick or not decoder.prefill:
+            maker.add_passages(decoder, quick, given)
         else:
             maker.add_steps(decoder)
-    else:
-        for entry in model.entry_points():
-            maker.add_signature(entry, to_fit=quick is not None)
+        return maker.done(maker.calls if decoder.prefill else with_held_out(maker.calls))
+    for entry in model.entry_points():
+        maker.add_signature(entry, to_fit=quick is not None)
     if has_loop(model):  # It may end only on real inputs.
         deque(isolated(model, maker.calls, START_SECONDS + len(maker.calls) / 8), 0)
-    return maker.done()
+    return maker.done(with_held_out(maker.calls))
 
 
 class _SampleMaker:
@@ -84,10 +90,10 @@ class _SampleMaker:
         self.kinds: dict[str, str] = {}  # With their details.
         self.warnings: list[str] = []
 
-    def done(self) -> MadeUp:
+    def done(self, calls: list[Call]) -> MadeUp:
         named = (f"{kind} ({detail})" if detail else kind for kind, detail in self.kinds.items())
         description = " and ".join(named) or "constants"
-        return MadeUp(with_held_out(self.calls), tuple(self.kinds), description, (*self.warnings,))
+        return MadeUp(calls, tuple(self.kinds), description, (*self.warnings,))
 
     def call(self, entry: Signature, values: Iterable[Array], is_series: bool = False) -> Call:
         pairs = zip((tensor for _, tensor in entry.inputs), values, strict=True)
@@ -130,46 +136,50 @@ class _SampleMaker:
         return True
 
     def add_steps(self, decoder: Decoder) -> None:
-        """One prefill, and steps that could each follow it."""
-        self.kinds["words"], caches, start = "", decoding.Feeds(), 0
+        """One prefill, and steps within it."""
+        assert decoder.prefill is not None
+        tokens = signals.words(
+            self.rng, (1, length_of(decoder.prefill) + BEYOND), decoder.vocabulary
+        )
+        self.kinds["words"] = ""
+        self.calls = passage_calls(decoder, tokens.tolist(), Stepping(1, CHECKED_STEPS))
 
-        def add(entry: Signature) -> None:
-            tokens = signals.words(self.rng, (length_of(entry),), decoder.vocabulary).tolist()
-            feeds = decoder.feeds(entry, tokens, start, caches)
-            self.calls.append(self.call(entry, feeds.values(), is_series=True))
-
-        for entry in sorted(decoder.prefills, key=length_of)[:1]:
-            add(entry)
-            if (start := length_of(entry) % decoder.capacity) > 0:
-                made = as_shipped(self.model, self.calls)
-                caches = {entry.outputs[index][0]: values for _, index, values in made}
-        for _ in range(CHECKED_STEPS):
-            add(decoder.decode)
-
-    def add_passages(self, decoder: Decoder, runner: Runner, given: Input | None) -> None:
+    def add_passages(
+        self, decoder: Decoder, quick: Callable[[], Model] | None, given: Input | None
+    ) -> None:
+        """Without `quick`, one short one."""
         chat = None
         try:
-            chat = read_chat(given.container) if given and given.container else None
-        except NoTemplateError as error:
-            self.warnings.append(f"the chat template was not used, since {error}")
+            chat = decoding.chat_of(find_tokenizer(given)) if given and quick else None
+        except QuantizerError as error:
+            self.warnings.append(f"the chat template was not used: {error}")
         self.kinds["text"] = "its own" + ", half of it through its chat template" * bool(chat)
-        length = min(PASSAGE, decoder.capacity)
-        read = self.model.constant_bytes() + sum(16 * t.size for _, t in decoder.decode.inputs)
-        count = max(int(min(MAX_STEPS, MAX_BYTES_READ / read)) // length, MIN_PASSAGES)
-        text: list[int] = []
-        with Progress("Writing text", count, "passage") as progress:
+        length = min(PASSAGE if quick else CHECKED_STEPS, decoder.capacity)
+        text = self._written(decoder.shortened(length), quick, chat, length)
+        if decoder.prefill:
+            size = length_of(decoder.prefill)
+            starts = range(0, max(len(text) - size, 0) + 1, size)
+            looped = np.resize(text, len(text) + size + BEYOND).tolist()
+            passages = [looped[at : at + size + BEYOND] for at in spread_over(starts, MAX_PASSAGES)]
+            self.calls = passage_calls(decoder, passages, TO_CALIBRATE)
+
+    def _written(
+        self, decoder: Decoder, quick: Callable[[], Model] | None, chat: Chat | None, length: int
+    ) -> list[int]:
+        entry, driver, text = decoder.decode, Driver(decoder), list[int]()
+        read = self.model.constant_bytes() + sum(
+            4 * cache.nbytes for cache in driver.empty().values()
+        )
+        count = (
+            max(int(min(MAX_STEPS, MAX_BYTES_READ / read)) // length, MIN_PASSAGES) if quick else 1
+        )
+        runner = Runner(resized(quick() if quick else self.model, decoder.shapes(entry)))
+        with Progress("Writing text", count, share=0.5) as progress:
             for number in range(count):
-                opening = decoding.script(self.rng, decoder, chat, number)
-                for token, feeds in decoding.passage(self.rng, decoder, runner, opening, length):
+                opening = decoding.script(self.rng, decoder.vocabulary, chat, number)
+                for token, feeds in decoding.passage(self.rng, driver, runner, opening, length):
                     text.append(token)
-                    if self.rng.random() * count * length < KEPT_STEPS:
-                        self.calls.append(self.call(decoder.decode, feeds.values(), is_series=True))
+                    if not decoder.prefill and self.rng.random() * count * length < KEPT_STEPS:
+                        self.calls.append(self.call(entry, feeds.values(), is_series=True))
                 progress.advance()
-        # One prefill signature is enough, since they share their weights.
-        for entry in sorted(decoder.prefills, key=lambda e: abs(length_of(e) - length))[:1]:
-            size = length_of(entry)
-            for tokens in np.resize(
-                text, (max(len(text) // max(size, length), 1), max(size, length))
-            ):
-                feeds = decoder.feeds(entry, tokens[:size].tolist(), 0, {})
-                self.calls.append(self.call(entry, feeds.values(), is_series=True))
+        return text

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflite_quantizer.data.samples import Call
+from tflite_quantizer.data.calls import Call
 from tflite_quantizer.execution.outputs import as_shipped
 from tflite_quantizer.made_up.signals import Random, words
 from tflite_quantizer.utils.graph.codes import Array
@@ -65,7 +65,7 @@ def write(
     texts = np.zeros((calls, batch, windows, ROUNDS + WINDOW), np.int64)
     texts[..., 0] = words(rng, texts.shape[:-1], vocabulary)
     sequences = words(rng, (calls, batch, length), vocabulary)
-    with Progress("Writing text", ROUNDS, "round") as progress:
+    with Progress("Writing text", ROUNDS, share=0.3) as progress:
         for end in range(1, ROUNDS + 1):
             start = max(end - WINDOW, 0)
             recent = texts[..., start : start + WINDOW].reshape(calls, batch, -1)

@@ -102,7 +102,8 @@ class Constant:
     @property
     def stored_bytes(self) -> int:
         if isinstance(self.origin.data, Adjusted):
-            return self.origin.data.base.stored_bytes
+            base = self.origin.data.base  # Codes that were opened again would be stored as floats.
+            return base.stored_bytes if base.origin.type in FLOAT_TYPES else 4 * self.size
         assert self.origin.data is not None
         return self.origin.data.nbytes + sparse.index_bytes(self.origin.extra.get("sparsity", {}))
 

@@ -109,7 +109,7 @@ def _write(file: BinaryIO, tiles: Iterable[_Tile], size: int, base: Bytes) -> Pa
 
     def records() -> Iterator[Record]:
         nonlocal reused
-        with Progress("Packing", size, "B") as progress:
+        with Progress("Packing", size) as progress:
             for tile in tiles:
                 model_hash.update(tile.unpacked.data)
                 release(tile.unpacked)

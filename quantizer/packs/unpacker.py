@@ -40,7 +40,7 @@ def unpack(
 def model_tiles(pack: Pack, base: Bytes) -> Iterator[Bytes]:
     """The model from start to end. Raises after the last tile if its hash is wrong."""
     digest = hashlib.sha256()
-    with Progress("Unpacking", pack.size, "B") as progress:
+    with Progress("Unpacking", pack.size) as progress:
         for tile in in_order(partial(_decode, base), _tile_records(pack)):
             digest.update(tile.data)
             yield tile

@@ -4,20 +4,23 @@ Two sweeps go through the model side by side, a float one and a quantized one. O
 layer's Hessian is in memory, and finished codes wait on disk.
 """
 
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+import hashlib
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from tflite_quantizer.algorithms.grid import Floats
+from tflite_quantizer.algorithms.grid import Floats, dequantize
 from tflite_quantizer.algorithms.regression import Moments
-from tflite_quantizer.algorithms.tensor import QuantizedTensor
 from tflite_quantizer.algorithms.tiling import Job
-from tflite_quantizer.execution.control_flow import calls_by_subgraph
+from tflite_quantizer.data.calls import Call
+from tflite_quantizer.execution.control_flow import calls_by_subgraph, subgraphs_with_weights
 from tflite_quantizer.execution.sweep import Sweep
 from tflite_quantizer.ops.constants import Constant
+from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.ops.table import row_of
+from tflite_quantizer.passes.checkpoints import Checkpoint
 from tflite_quantizer.passes.simulation import with_rounding
 from tflite_quantizer.planning import columns
 from tflite_quantizer.planning.applicability import can_fit, skipping
@@ -25,16 +28,20 @@ from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.planning.fitted import Fitted
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.utils.errors import DataError
+from tflite_quantizer.utils.graph.codes import Array
 from tflite_quantizer.utils.graph.ir import Op, Tensor
 from tflite_quantizer.utils.grouping import connected
 from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.utils.system.spool import Spool
+from tflite_quantizer.version import VERSION
 
 # Added to the Hessian's diagonal, as a share of its mean. More keeps weights nearer to their values
 # and fits the samples less. The paper has 0.01; these come from trials on the benchmark models.
 DAMPING, TIED_DAMPING = 0.02, 0.1
 VECTORS = 1 << 15  # For one layer, from all samples together. Time grows with it.
 DEPTHWISE_VECTORS = 1 << 12  # Each of those filters has only a few weights to fit.
+
+MIN_CHECKPOINTED_MACS = 2 * 10**11  # A shorter fit is as quickly done again.
 
 SharedInput = list[Decision]
 """Ops that multiply the same vectors, in each subgraph that has them."""
@@ -45,7 +52,8 @@ def fit_weights(draft: Draft) -> Draft:
     if not draft.calls:
         key = next(a.key for d in plan.decisions if (a := d.algorithm) and a.uses == "hessian")
         raise DataError(f"{key} needs the samples themselves, not saved statistics")
-    samples = calls_by_subgraph(model, draft.calls)
+    samples = calls_by_subgraph(model, draft.calls, subgraphs_with_weights(model))
+    samples |= _shortcuts(draft)
     wanting = [
         d for d in plan.decisions if d.subgraph in samples and "hessian" in d.steps and can_fit(d)
     ]
@@ -59,18 +67,55 @@ def fit_weights(draft: Draft) -> Draft:
     }
     fitter = _Fitter(sweeps, looked_up)
     layers = _layers(wanting)
-    with Progress("Fitting", len(layers), "layer") as progress:
-        for layer in layers:
-            fitter.fit(layer)
-            progress.advance()
+    checkpoint = Checkpoint(_fingerprint(draft) if _is_long(draft) else None)
+    sizes = [max(d.weights[0].constant.size for d in layer) ** 0.5 for layer in layers]
+    with Progress("Fitting", round(sum(sizes)), share=0.9) as progress:
+        for number, (layer, size) in enumerate(zip(layers, sizes, strict=True)):
+            if (arrays := checkpoint.load(number)) is None:
+                checkpoint.save(number, arrays := fitter.fit(layer))
+            else:
+                deque(fitter.inputs(layer), 0)  # The same stages as then give the same bytes.
+            fitter.adopt(layer, arrays)
+            progress.advance(round(size))
     decisions = tuple(replace(d, bias=fitter.biases.get(d.op, d.bias)) for d in plan.decisions)
     decisions = skipping(decisions, "hessian", lambda d: _key(d) in fitter.fitted)
     return replace(draft, plan=replace(plan, decisions=decisions), fitted=fitter.fitted)
 
 
+def _shortcuts(draft: Draft) -> dict[int, Sequence[Call]]:
+    """They take the place of a subgraph's calls, unless a pass has changed the values they hold."""
+    calls = [short for call in draft.calls for short in call.shortcuts]
+    if not calls or draft.plan.is_static:
+        return {}
+    entry = calls[0].entry
+    known = set(draft.plan.model.subgraphs[entry.subgraph].tensors)
+    return {entry.subgraph: calls} if known.issuperset(t for _, t in entry.inputs) else {}
+
+
+def _is_long(draft: Draft) -> bool:
+    work = [sum(map(macs, graph.ops)) for graph in draft.plan.model.subgraphs]
+    return sum(work[call.entry.subgraph] for call in draft.calls) >= MIN_CHECKPOINTED_MACS
+
+
+def _fingerprint(draft: Draft) -> str:
+    """Of all that the fitted weights depend on."""
+    forms = [(d.form, d.reason) for d in draft.plan.decisions]
+    ranges = sorted((seen.low, seen.high, seen.samples) for seen in draft.bounds.seen.values())
+    request = draft.request
+    settings = VERSION, request.source.sha256, request.target.name, request.exact, draft.effort
+    digest = hashlib.sha256(repr((settings, request.tie, request.rules, forms, ranges)).encode())
+    for feed in dict.fromkeys(feed for call in draft.calls for feed in call.feeds):
+        digest.update(feed.spool.read(feed.offset, feed.nbytes))
+    return digest.hexdigest()[:32]
+
+
 def _key(decision: Decision) -> Hashable:
     assert decision.form is not None
     return decision.weights[0].key(decision.form)
+
+
+def _distinct(layer: SharedInput) -> list[Decision]:
+    return list({_key(decision): decision for decision in layer}.values())
 
 
 def _view(decision: Decision) -> Hashable:
@@ -105,10 +150,15 @@ class _Fitter:
         self.fitted: dict[Hashable, Fitted] = {}
         self.biases: dict[Op, Constant] = {}
 
-    def fit(self, layer: SharedInput) -> None:
-        if (moments := self._moments(layer)) is None:
-            return
-        distinct = list({_key(decision): decision for decision in layer}.values())
+    def fit(self, layer: SharedInput) -> list[Array]:
+        """For each weight its codes, scales, zero points, and any change to its bias."""
+        moments, shape = Moments(), None
+        for x, y in self.inputs(layer):
+            if x.size and (shape := shape or x.shape[::2]) == x.shape[::2]:
+                moments.add(x, y)
+        if not shape:
+            return []
+        distinct, found = _distinct(layer), {}
         # Weights that are also looked up, or that meet other inputs later on, may not stray far
         # from their values, and no bias may correct their mean error on these inputs alone.
         is_reused = len(set(map(_view, layer))) > len({decision.subgraph for decision in layer})
@@ -130,16 +180,27 @@ class _Fitter:
             job = Job(aim.shape, 0, form.spec, algorithm, regression.inputs(), all_at_once=True)
             (tile,) = job.tiles(aim, range(len(aim)))
             assert tile.params is not None
-            result = QuantizedTensor(tile.codes, tile.params)
-            missing = regression.mean_error(rows, result.dequantize()) if centred else None
+            params, missing = tile.params, np.zeros((len(rows), 0), np.float32)
+            if centred:
+                missing = regression.mean_error(rows, dequantize(tile.codes, params))[:, None]
             ends = np.cumsum([0, *map(len, parts)]).tolist()
+            whole = tile.codes, params.scale, params.zero_point.astype(np.int8), missing
             for decision, own in zip(batch, map(slice, ends, ends[1:]), strict=True):
-                fitted = self.fitted[_key(decision)] = Fitted.of(result, own, form.spec, self.spool)
-                for user in (d for d in layer if _key(d) == _key(decision)):
-                    self._substitute(user, fitted, None if missing is None else missing[own])
+                found[decision.op] = [array[own] for array in whole]
+        return [array for decision in distinct for array in found[decision.op]]
 
-    def _moments(self, layer: SharedInput) -> Moments | None:
-        moments, shape = Moments(), None
+    def adopt(self, layer: SharedInput, arrays: Sequence[Array]) -> None:
+        """`arrays` are what `fit` gave."""
+        for decision, at in zip(_distinct(layer), range(0, len(arrays), 4), strict=False):
+            *parts, missing = arrays[at : at + 4]
+            assert decision.form is not None
+            fitted = Fitted(decision.form.spec, *map(self.spool.park, parts))
+            self.fitted[_key(decision)] = fitted
+            for user in (d for d in layer if _key(d) == _key(decision)):
+                self._substitute(user, fitted, missing.ravel() if missing.size else None)
+
+    def inputs(self, layer: SharedInput) -> Iterator[tuple[Floats, Floats]]:
+        """For each sample, the vectors of the float model and those of the quantized one."""
         views = {_view(decision): decision for decision in layer}
         first_in: dict[int, Decision] = {}  # A later use of shared weights depends on this one.
         for decision in views.values():
@@ -153,9 +214,7 @@ class _Fitter:
             pairs = zip(exact.values([source]), actual.values([source]), strict=True)
             for number, pair in enumerate(pairs):
                 x, y = (columns.vectors(decision, source, v[source], most, number) for v in pair)
-                if x.size and (shape := shape or x.shape[::2]) == x.shape[::2]:
-                    moments.add(x, y)
-        return moments if shape else None
+                yield x, y
 
     def _substitute(self, decision: Decision, fitted: Fitted, missing: Floats | None) -> None:
         """Let the quantized sweep run the op as it will be."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflite_quantizer.data.samples import Call
+from tflite_quantizer.data.calls import Call
 from tflite_quantizer.execution.sweep import Sweep, nameless_entry
 from tflite_quantizer.ops.constants import is_layout
 from tflite_quantizer.ops.table import row_of, selects

@@ -17,7 +17,7 @@ from tflite_quantizer.targets.profile import Target
 from tflite_quantizer.utils.graph.ir import Model
 
 if TYPE_CHECKING:
-    from tflite_quantizer.data.samples import Call
+    from tflite_quantizer.data.calls import Call
     from tflite_quantizer.planning.efforts import Effort
 
 

@@ -4,17 +4,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from tflite_quantizer.algorithms.grid import Floats, Spec, UniformQuantParams, dequantize
 from tflite_quantizer.algorithms.inputs import Inputs
-from tflite_quantizer.algorithms.tensor import QuantizedTensor
 from tflite_quantizer.planning.weights import Weight
 from tflite_quantizer.utils.graph.ir import Pending, Sink
 from tflite_quantizer.utils.system.threads import Task
 
 if TYPE_CHECKING:
-    from tflite_quantizer.utils.system.spool import Parked, Spool
+    from tflite_quantizer.utils.system.spool import Parked
 
 
 @dataclass(frozen=True)
@@ -25,11 +22,6 @@ class Fitted:
     codes: "Parked"
     scale: "Parked"
     zero_point: "Parked"
-
-    @classmethod
-    def of(cls, result: QuantizedTensor, rows: slice, spec: Spec, spool: "Spool") -> "Fitted":
-        parts = result.codes, result.params.scale, result.params.zero_point.astype(np.int8)
-        return cls(spec, *(spool.park(part[rows]) for part in parts))
 
     def choose(self, rows: Floats, spec: Spec, inputs: Inputs | None) -> UniformQuantParams:
         """Stands in for the algorithm while the file is written, and gets all rows at once."""

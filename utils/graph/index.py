@@ -1,6 +1,7 @@
 """Who makes each tensor, and who reads it."""
 
 from collections import defaultdict
+from collections.abc import Container, Iterable
 
 from tflite_quantizer.utils.graph.ir import Op, Subgraph, Tensor
 
@@ -17,3 +18,13 @@ class GraphIndex:
                 self.producers[tensor] = op
             for tensor in op.operands:
                 self.users[tensor].append(op)
+
+
+def ancestors(graph: Subgraph, wanted: Iterable[Tensor], given: Container[Tensor] = ()) -> list[Op]:
+    """The ops that it takes to compute `wanted` from `given` and the inputs, in order."""
+    needed, ops = {tensor for tensor in wanted if tensor not in given}, []
+    for op in reversed(graph.ops):
+        if not needed.isdisjoint(op.outputs):
+            ops.append(op)
+            needed.update(tensor for tensor in op.operands if tensor not in given)
+    return ops[::-1]

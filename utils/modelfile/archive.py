@@ -13,11 +13,14 @@ _MAX_PADDING = 1 << 16
 _START = rb"PK\x03\x04|P(K\x03?)?\Z"
 
 
-class _ArrayFile(io.RawIOBase):
+class ArrayFile(io.RawIOBase):
     """A file over an array. io.BytesIO would copy the whole model."""
 
     def __init__(self, data: Bytes) -> None:
         self._data, self._position = data, 0
+
+    def seekable(self) -> bool:
+        return True
 
     def seek(self, offset: int, whence: int = 0) -> int:
         self._position = max(0, offset + (0, self._position, len(self._data))[whence])
@@ -48,7 +51,7 @@ def _whole_archive(file: Bytes, last: bytes) -> bytes | None:
     record = last[last.rindex(_END_RECORD) :]
     comment_size = int.from_bytes(record[_END_RECORD_SIZE - 2 : _END_RECORD_SIZE], "little")
     try:
-        with zipfile.ZipFile(_ArrayFile(file)) as archive:
+        with zipfile.ZipFile(ArrayFile(file)) as archive:
             starts = [member.header_offset for member in archive.infolist()]
             is_whole = len(archive.comment) == comment_size
             if is_whole and starts and 0 <= min(starts) <= max(starts) < archive.start_dir:
@@ -58,7 +61,7 @@ def _whole_archive(file: Bytes, last: bytes) -> bytes | None:
     return None
 
 
-class _Window(io.RawIOBase):
+class Window(io.RawIOBase):
     """A file as seen from `origin` on."""
 
     def __init__(self, file: BinaryIO, origin: int) -> None:
@@ -75,7 +78,7 @@ def append_archive(archive: bytes, output: BinaryIO, origin: int = 0) -> None:
     """Copy a zip to the file's position, with offsets that count from the model's `origin`."""
     import zipfile
 
-    file = _Window(output, origin)
+    file = Window(output, origin)
     with zipfile.ZipFile(io.BytesIO(archive)) as source, zipfile.ZipFile(file, "w") as copy:
         # The members' own records hold no offsets, so they move as they are, still compressed.
         shift = file.tell()

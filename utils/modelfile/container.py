@@ -18,11 +18,11 @@ from tflite_quantizer.utils.system.mapping import Bytes, release
 
 MAJOR_VERSION = 1
 BLOCK = 1 << 14  # Sections start at multiples of this, so that runtimes can map them.
-MODEL, LLM_METADATA, WEIGHTS = 3, 5, 7
+MODEL, SENTENCEPIECE, LLM_METADATA, HUGGING_FACE, WEIGHTS = 3, 4, 5, 6, 7
 KINDS = {
-    1: "binary data", MODEL: "model", 4: "SentencePiece tokenizer", LLM_METADATA: "LLM metadata",
-    6: "Hugging Face tokenizer", WEIGHTS: "weights", 8: "embedding metadata",
-    9: "executor metadata", 10: "TTS metadata", 11: "ASR metadata",
+    1: "binary data", MODEL: "model", SENTENCEPIECE: "SentencePiece tokenizer",
+    LLM_METADATA: "LLM metadata", HUGGING_FACE: "Hugging Face tokenizer", WEIGHTS: "weights",
+    8: "embedding metadata", 9: "executor metadata", 10: "TTS metadata", 11: "ASR metadata",
 }  # fmt: skip
 
 _PREFIX = struct.Struct("<8sIII4xQ")  # Magic, version, and the end of the header.
@@ -57,9 +57,9 @@ class Section:
     start: int
     end: int
     # Places in the header's flatbuffer: of the section's table, and of its two offsets.
-    table_at: int
-    start_at: int
-    end_at: int
+    table_at: int = 0
+    start_at: int = 0
+    end_at: int = 0
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,23 @@ class Container:
         return self.data[section.start : section.end]
 
     @property
-    def is_for_engine(self) -> bool:
-        """Whether it is meant for the LiteRT-LM engine, which then feeds its models."""
-        return any(section.kind == LLM_METADATA for section in self.sections)
+    def title(self) -> str:
+        return f"a .litertlm container, version {'.'.join(map(str, self.version))}"
+
+    @property
+    def fixed_ends(self) -> str | None:
+        """Why the types of its models' inputs and outputs must stay, if they must."""
+        is_for_engine = any(section.kind == LLM_METADATA for section in self.sections)
+        return "the LiteRT-LM engine runs no container with other types" if is_for_engine else None
+
+    def with_changes(self, changes: Mapping[Section, ModelFile | None]) -> "ContainerFile":
+        return ContainerFile(self, changes)
+
+    def room_for(self, section: Section, size: int, spare: int) -> int:
+        """What a section of `size` may grow to, if the container may grow by `spare` bytes."""
+        if section is max(self.sections, key=lambda other: other.start):
+            return size + spare  # The last section is not padded.
+        return size + -size % BLOCK + spare // BLOCK * BLOCK
 
     def weights_for(self, model: Section) -> Section | None:
         """The section in which runtimes look for a model's external weights."""
@@ -163,9 +177,9 @@ class ContainerFile:
             if model := self.changes.get(section):
                 model.write(file)
             else:
-                _copy(self.original.content(section), file)
+                copy_out(self.original.content(section), file)
             moved[section] = replace(section, start=start, end=file.tell())
-        _copy(self._tail(), file)
+        copy_out(self._tail(), file)
         header = np.frombuffer(front, np.uint8)[_PREFIX.size :]
         _relist(header, self.original.list_at, [moved[section] for section in self._kept()])
         file.seek(0)
@@ -198,7 +212,7 @@ def _relist(header: Bytes, list_at: int, sections: list[Section]) -> None:
     raise ModelError("the container's header is damaged; export or download it again")
 
 
-def _copy(data: Bytes, file: BinaryIO) -> None:
+def copy_out(data: Bytes, file: BinaryIO) -> None:
     for at in range(0, data.size, COPY_BYTES):
         file.write((part := data[at : at + COPY_BYTES]).data)
         release(part)

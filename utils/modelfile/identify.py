@@ -5,12 +5,13 @@ import re
 from tflite_quantizer.utils.system.mapping import Bytes
 
 CONTAINER_MAGIC = b"LITERTLM"
+_ZIP = rb"\0{0,8}PK\x03\x04"
 # A pattern for the first bytes, and what a match is.
 _LOOKALIKES = {
     rb"\Z": "empty; export or download it again",
     rb"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml)": "a web page; download the raw file",
-    rb"\0{0,8}PK\x03\x04": "a zip archive or a .task bundle; unzip it and pass the .tflite inside",
+    _ZIP: "a zip archive or a .task bundle, where one .tflite model is needed; unzip it",
     rb"\x1f\x8b": "a gzip archive; unpack it and pass the .tflite inside",
     rb"\x89HDF": "a Keras HDF5 file; convert it to .tflite first",
     CONTAINER_MAGIC: "a .litertlm container, where one .tflite model is needed",
@@ -25,6 +26,10 @@ _LOOKALIKES = {
 
 def is_container(data: Bytes) -> bool:
     return data[: len(CONTAINER_MAGIC)].tobytes() == CONTAINER_MAGIC
+
+
+def is_bundle(data: Bytes) -> bool:
+    return bool(re.match(_ZIP, data[:16].tobytes()))
 
 
 def describe_file(data: Bytes) -> str:

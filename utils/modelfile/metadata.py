@@ -12,7 +12,7 @@ from tflite_quantizer.utils.errors import ModelError
 from tflite_quantizer.utils.graph.codes import Array, from_real
 from tflite_quantizer.utils.graph.ir import Model, Tensor
 from tflite_quantizer.utils.modelfile.flatbuffer import Decoder, Kind, Table, Tables, Vector
-from tflite_quantizer.utils.modelfile.schema import U8
+from tflite_quantizer.utils.modelfile.schema import U8, U32
 from tflite_quantizer.utils.system.mapping import Bytes
 
 OFFLINE_PLAN = "OfflineMemoryAllocation"
@@ -46,6 +46,9 @@ _NORMALIZATION = 1  # Among the types of a process unit's options, of which no o
 _OPTIONS = _path_to("NormalizationOptions", mean=(0, Vector("<f4")), std=(1, Vector("<f4")))
 _UNITS = Tables(_path_to("ProcessUnit", type=(0, U8), options=(1, _OPTIONS)))
 
+_AUDIO = 4  # Among the types of a tensor's content.
+_CONTENT = _path_to("Content", type=(0, U8), audio=(1, _path_to("AudioProperties", rate=(0, U32))))
+
 
 def _description(**of_tensors: tuple[int, Kind]) -> Table:
     tensors = Tables(_path_to("TensorMetadata", stats=(5, _STATS), **of_tensors))
@@ -53,11 +56,13 @@ def _description(**of_tensors: tuple[int, Kind]) -> Table:
     return _path_to("ModelMetadata", subgraphs=(3, subgraphs))
 
 
-def _described_inputs(model: Model) -> list[tuple[Tensor, dict[str, Any]]]:
+def _described_inputs(
+    model: Model, **fields: tuple[int, Kind]
+) -> list[tuple[Tensor, dict[str, Any]]]:
     """The inputs of the main subgraph, if the metadata can be read and is of these."""
     if (data := dict(model.metadata).get(INTERFACE_DESCRIPTION)) is not None:
         with suppress(struct.error, LookupError, ValueError):
-            (graph, *_) = Decoder(data).root(_description(units=(4, _UNITS)))["subgraphs"]
+            (graph, *_) = Decoder(data).root(_description(**fields))["subgraphs"]
             return list(zip(model.subgraphs[0].inputs, graph["inputs"], strict=True))
     return []
 
@@ -65,7 +70,7 @@ def _described_inputs(model: Model) -> list[tuple[Tensor, dict[str, Any]]]:
 def normalizations(model: Model) -> dict[Tensor, tuple[Array, Array]]:
     """For inputs of pixels, the mean and the deviation: one of each, or one for each channel."""
     found = {}
-    for tensor, entry in _described_inputs(model):
+    for tensor, entry in _described_inputs(model, units=(4, _UNITS)):
         for unit in entry.get("units", ()) if len(tensor.shape) == 4 else ():
             options = unit.get("options", {}) if unit.get("type") == _NORMALIZATION else {}
             mean, deviation = (options.get(key, np.zeros(0)) for key in ("mean", "std"))
@@ -73,6 +78,14 @@ def normalizations(model: Model) -> dict[Tensor, tuple[Array, Array]]:
             if is_whole and np.isfinite([*mean, *deviation]).all() and deviation.min() > 1e-30:
                 found[tensor] = mean, deviation
     return found
+
+
+def sample_rates(model: Model) -> dict[Tensor, int]:
+    """For inputs of sound."""
+    contents = (
+        (t, own.get("content", {})) for t, own in _described_inputs(model, content=(3, _CONTENT))
+    )
+    return {t: c.get("audio", {}).get("rate", 0) for t, c in contents if c.get("type") == _AUDIO}
 
 
 def declared_ranges(model: Model) -> dict[Tensor, list[tuple[float, float]]]:

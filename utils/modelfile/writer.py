@@ -16,6 +16,7 @@ from tflite_quantizer.utils.modelfile import schema
 from tflite_quantizer.utils.modelfile.archive import append_archive
 from tflite_quantizer.utils.modelfile.flatbuffer import MAX_SIZE, Encoder, Layout
 from tflite_quantizer.utils.system.mapping import release
+from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.utils.system.threads import Task, run_tasks
 
 Fields = dict[str, Any]
@@ -43,7 +44,8 @@ class ModelFile:
         file.seek(self.layout.size - 1)
         file.write(b"\0")  # All at once, since growing would copy it again and again.
         file.seek(0)
-        self.write(file)
+        with Progress(share=0):  # Most are stages of some longer work.
+            self.write(file)
         return file.getvalue()
 
     def write(self, file: BinaryIO) -> None:

@@ -15,6 +15,20 @@ from tflite_quantizer.utils.errors import OutputExistsError, QuantizerError, exp
 
 StrPath = str | os.PathLike[str]
 
+# What samples come as, with the suffixes of the files. In a mixed folder the first kind counts.
+SAMPLE_KINDS = {
+    "arrays": ".npy .npz",
+    "photos": ".jpg .jpeg .jfif .png .webp .bmp .gif .tif .tiff .ppm .pgm .avif",
+    "sounds": ".wav .flac .ogg .mp3 .aiff",
+    "tables": ".csv .tsv",
+    "text": ".txt .jsonl .md",
+}
+_KINDS = {suffix: kind for kind, own in SAMPLE_KINDS.items() for suffix in own.split()}
+
+
+def sample_kind(path: Path) -> str | None:
+    return _KINDS.get(path.suffix.lower())
+
 
 def as_path(path: StrPath, name: str, error: type[QuantizerError] = QuantizerError) -> Path:
     expect(name, path, str | os.PathLike, "a path", error)
@@ -31,13 +45,9 @@ def files_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def _files(inputs: Iterable[StrPath]) -> Iterator[Path]:
-    """A folder among the inputs stands for its arrays."""
+    """A folder among the inputs stands for its samples."""
     for source in map(Path, inputs):
-        yield from (
-            (f for f in files_under(source) if f.match("*.[nN][pP][yYzZ]"))
-            if source.is_dir()
-            else [source]
-        )
+        yield from filter(sample_kind, files_under(source)) if source.is_dir() else [source]
 
 
 def check_output(path: StrPath, overwrite: bool, inputs: Iterable[StrPath] = ()) -> None:
@@ -73,7 +83,7 @@ def atomic_output(
     final.parent.mkdir(parents=True, exist_ok=True)
     unfinished = final.with_name(f".{final.name[:50]}.{os.urandom(4).hex()}.{os.getpid()}.part")
     try:
-        with unfinished.open("xb") as file:
+        with unfinished.open("x+b") as file:
             yield file
         check_output(path, overwrite)  # Writing can take long enough for another file to appear.
         unfinished.replace(final)

@@ -92,7 +92,7 @@ def run_tasks(tasks: Sequence[Task], label: str) -> None:
         return task.nbytes
 
     total, pooled = sum(t.nbytes for t in tasks), in_order(run, large, len(large))
-    with Progress(label, total, "B") as progress, closing(pooled):
+    with Progress(label, total) as progress, closing(pooled):
         for nbytes in itertools.chain(map(run, small), pooled):
             progress.advance(nbytes)
 

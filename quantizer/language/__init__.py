@@ -1,0 +1,1 @@
+"""Text for language models: tokenizers, and calls of prefill and decode signatures."""
