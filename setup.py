@@ -31,6 +31,7 @@ setup(
     package_data={
         "tflite_quantizer": ["py.typed"],
         "tflite_quantizer.comparison": ["page.*"],
+        "tflite_quantizer.language": ["*.txt"],
         "tflite_quantizer.recipes": ["*.json"],
         "tflite_quantizer.targets": ["*.json", "*/*.json"],
     },

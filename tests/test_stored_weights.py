@@ -231,7 +231,7 @@ def test_a_partly_quantized_model_keeps_its_codes(dequantized):
 @every_rule
 def test_quantizing_twice_says_why_nothing_happens(rule):
     with pytest.raises(RecipeError, match="quantized already"):
-        quantize(quantize(dense_from(lambda g, w: w), rule), rule)
+        quantize(quantize(dense_from(lambda g, w: g.weights(*w.shape)), rule), rule)
 
 
 def test_block_scales_survive_a_second_run():

@@ -100,7 +100,7 @@ def test_the_last_block_learns_from_shortcuts(file, tmp_path, monkeypatch):
         result = Quantizer(lm.container()).quantize("int4", calibration=file)
         return result.compare(file, layer_samples=0).score.kl
 
-    monkeypatch.setattr(texts.read_text, "__defaults__", (passages.Stepping(32, 32, True),))
+    monkeypatch.setattr(texts.read_text, "__defaults__", (passages.Stepping(32, 32, True), False))
     with_shortcuts = error()
     monkeypatch.setattr(passages, "find_shortcut", lambda decoder: None)
     assert with_shortcuts < 0.95 * error()
@@ -238,7 +238,7 @@ def test_bad_text_is_named(name, content, message, tmp_path):
 def test_what_does_not_go_together_is_named(file, tokenizer, monkeypatch):
     with pytest.raises(DataError, match="the model takes no tokens"):
         Quantizer(MODELS / "digits.tflite").calibrate(file)
-    with pytest.raises(DataError, match=r"gives the id 1\d\d, and the model knows 128"):
+    with pytest.raises(DataError, match=r"gives the id \d+, and the model knows 128"):
         Quantizer(MODELS / "decoder.tflite").calibrate(file, tokenizer=tokenizer)
     with pytest.raises(DataError, match=r"cannot read .*text\.txt"):
         Quantizer(counting_model()).calibrate(file, tokenizer=file)

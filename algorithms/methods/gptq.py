@@ -1,8 +1,9 @@
 """GPTQ (Frantar et al., arXiv 2210.17323): round one column at a time, and let the columns that
 are still free make up for its error.
 
-Columns go in order of importance. Scales are searched beforehand, so the order needs nothing at
-run time. The groups of a grouped convolution are solved side by side, along the first axis.
+Columns go in order of importance, a block at a time. A block's scale is searched when its turn
+comes, on the values that it must then hold. The groups of a grouped convolution are solved side by
+side, along the first axis.
 """
 
 from dataclasses import replace
@@ -18,9 +19,7 @@ from tflite_quantizer.algorithms.methods import mse
 from tflite_quantizer.algorithms.registry import Algorithm, register
 from tflite_quantizer.utils.system.threads import matmul
 
-# These two trade Python overhead against arithmetic and memory. Round figures.
 BATCH = 16  # Columns that are corrected one by one. Wider runs are split and use matrix products.
-MAX_VALUES = 1 << 22  # Rows are solved in slices of about this size.
 
 
 def choose(rows: Floats, spec: Spec, inputs: Inputs | None) -> UniformQuantParams:
@@ -28,30 +27,26 @@ def choose(rows: Floats, spec: Spec, inputs: Inputs | None) -> UniformQuantParam
         return mse.choose(rows, spec, inputs)
     hessian = inputs.hessian
     group_count, width = hessian.shape[:2]
-    order = np.argsort(-np.einsum("gii->i", hessian), kind="stable")
+    order = _order(np.einsum("gii->i", hessian), spec.block_size or width)
     feedback, cost = _feedback(hessian, order)
     importance = np.empty((group_count, width), np.float32)
     importance[:, order] = cost
 
-    def solve(part: Floats) -> UniformQuantParams:
-        params = mse.search(part, spec, importance)
-        steps = _Rounder(part, params, spec, order, feedback).steps()
-        if spec.block == PER_CHANNEL:
-            params = replace(params, scale=_refitted(part, steps, params.scale, hessian, spec))
-        if not spec.symmetric:
-            steps += np.repeat(params.zero_point, width // params.scale.shape[1], axis=1)
-        return replace(params, quantized_data=steps.astype(np.int8))
-
-    if group_count > 1 or spec.block[0] < 0:
+    if group_count > 1:
         importance = np.repeat(importance, len(rows) // group_count, axis=0)
-        return solve(rows)
-    step = max(MAX_VALUES // width, 1)
-    parts = [solve(rows[at : at + step]) for at in range(0, len(rows), step)]
-    joined = {
-        name: np.concatenate([getattr(part, name) for part in parts])
-        for name in ("scale", "zero_point", "quantized_data")
-    }
-    return replace(parts[0], **joined)  # type: ignore[arg-type]
+    steps, params = _Rounder(rows, spec, importance, order, feedback).solved()
+    if spec.block == PER_CHANNEL:
+        params = replace(params, scale=_refitted(rows, steps, params.scale, hessian, spec))
+    if not spec.symmetric:
+        steps += np.repeat(params.zero_point, width // params.scale.shape[1], axis=1)
+    return replace(params, quantized_data=steps.astype(np.int8))
+
+
+def _order(energy: Floats, size: int) -> Indices:
+    """The loudest block first, and in each block the loudest column."""
+    blocks = energy.reshape(-1, size)
+    within = np.argsort(-blocks, kind="stable") + size * np.arange(len(blocks))[:, None]
+    return within[np.argsort(-blocks.sum(axis=1), kind="stable")].ravel()
 
 
 def _feedback(hessian: Floats, order: Indices) -> tuple[Floats, Floats]:
@@ -69,46 +64,67 @@ class _Rounder:
     """Its arrays are [columns in order, groups, rows of a group], so a column is contiguous."""
 
     def __init__(
-        self, rows: Floats, params: UniformQuantParams, spec: Spec, order: Indices, feedback: Floats
+        self, rows: Floats, spec: Spec, importance: Floats, order: Indices, feedback: Floats
     ) -> None:
-        def by_column(values: NDArray[Any]) -> Floats:
-            columns = np.broadcast_to(values, (len(rows), values.shape[1])).T
-            shape = (len(columns), len(feedback), -1)
-            return np.ascontiguousarray(columns, np.float32).reshape(shape)
-
-        self.order, self.feedback = order, feedback
-        self.weights, self.scales = by_column(rows)[order], by_column(params.scale)
-        zeros = by_column(params.zero_point)
-        self.lowest, self.highest = spec.lowest - zeros, spec.highest - zeros
-        self.block_of = (order // (spec.block_size or len(order))).tolist()
+        self.spec, self.order, self.feedback = spec, order, feedback
+        self.size, self.importance = spec.block_size or len(order), importance[:, order]
+        self.weights = self._by_column(rows)[order]
         self.codes = self.weights.copy()  # What each column aims for, until it is rounded.
         self.errors = np.empty_like(self.weights)
+        self.found: dict[int, UniformQuantParams] = {}  # By block.
 
-    def steps(self) -> Floats:
-        """The rows as codes, counted from the zero point."""
-        self._round(0, len(self.order))
+    def solved(self) -> tuple[Floats, UniformQuantParams]:
+        """The rows as codes, counted from the zero point, and their parameters."""
+        self._round_blocks(0, len(self.order))
         by_column = self.codes.reshape(len(self.order), -1)
-        return np.ascontiguousarray(by_column[np.argsort(self.order)].T)
+        steps = np.ascontiguousarray(by_column[np.argsort(self.order)].T)
+        blocks = [self.found[at] for at in range(len(self.found))]
+        scale, zero_point = (
+            np.hstack([getattr(b, n) for b in blocks]) for n in ("scale", "zero_point")
+        )
+        return steps, replace(blocks[0], scale=scale, zero_point=zero_point)
+
+    def _by_column(self, values: NDArray[Any]) -> Floats:
+        shape = (values.shape[1], len(self.feedback), -1)
+        return np.ascontiguousarray(values.T, np.float32).reshape(shape)
 
     def _pass_on(self, source: slice, to: slice) -> None:
         taken = matmul(self.feedback[:, to, source], self.errors[source].swapaxes(0, 1))
         self.codes[to] += taken.swapaxes(0, 1)
 
-    def _round(self, start: int, end: int) -> None:
+    def _round_blocks(self, start: int, end: int) -> None:
+        if end - start > self.size:
+            middle = start + (end - start) // self.size // 2 * self.size
+            self._round_blocks(start, middle)
+            self._pass_on(slice(start, middle), slice(middle, end))
+            self._round_blocks(middle, end)
+            return
+        rows = self.codes[start:end].reshape(self.size, -1).T
+        rows = rows if self.spec.block_size else np.ascontiguousarray(rows)
+        params = mse.search(rows, self.spec, self.importance[:, start:end])
+        self.found[int(self.order[start]) // self.size] = params
+        scale, zero = (
+            self._by_column(np.broadcast_to(own, (len(rows), 1)))[0]
+            for own in (params.scale, params.zero_point)
+        )
+        self._round(start, end, (scale, self.spec.lowest - zero, self.spec.highest - zero))
+
+    def _round(self, start: int, end: int, grid: tuple[Floats, Floats, Floats]) -> None:
         if end - start > BATCH:
             middle = (start + end) // 2
-            self._round(start, middle)
+            self._round(start, middle, grid)
             self._pass_on(slice(start, middle), slice(middle, end))
-            self._round(middle, end)
+            self._round(middle, end, grid)
             return
+        scale, lowest, highest = grid
         for column in range(start, end):
             if column > start:
                 self._pass_on(slice(start, column), slice(column, column + 1))
-            block, code, error = self.block_of[column], self.codes[column], self.errors[column]
-            np.rint(np.divide(code, self.scales[block], out=code), out=code)
-            np.maximum(code, self.lowest[block], out=code)
-            np.minimum(code, self.highest[block], out=code)
-            np.multiply(code, self.scales[block], out=error)
+            code, error = self.codes[column], self.errors[column]
+            np.rint(np.divide(code, scale, out=code), out=code)
+            np.maximum(code, lowest, out=code)
+            np.minimum(code, highest, out=code)
+            np.multiply(code, scale, out=error)
             np.subtract(self.weights[column], error, out=error)
 
 

@@ -12,13 +12,21 @@ from tflite_quantizer.calibration.observation import observe
 from tflite_quantizer.calibration.statistics import Statistics
 from tflite_quantizer.data.array_files import rereadable
 from tflite_quantizer.data.calls import Call
+from tflite_quantizer.data.listing import spread_over
 from tflite_quantizer.data.reading import Reading
 from tflite_quantizer.data.samples import DataLike, Owners, read_samples
 from tflite_quantizer.execution.runtime import require_runtime
+from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.source import Source
 from tflite_quantizer.utils.errors import DataError
+from tflite_quantizer.utils.graph.ir import Model
+from tflite_quantizer.utils.grouping import group_by
 from tflite_quantizer.utils.system import log
 from tflite_quantizer.utils.system.files import read_json, sample_kind
+
+# A channel's mean size settles early. A model that takes this much work has seen many values.
+MEANS_MACS, MEANS_SAMPLES = 10**11, 8
+READ_MACS = 8  # What reading a weight costs, which is most of a decode step.
 
 
 @dataclass(frozen=True)
@@ -35,13 +43,26 @@ class Calibration:
         return [*(c for saved in self.saved for c in saved.calls_for(self.source)), *self.fresh]
 
     def statistics(self, everything: bool = True) -> Statistics:
-        """Without `everything`, only the channels of the inputs of weight ops are observed."""
+        """Without `everything`, only the channels of the inputs of weight ops are observed, and on
+        a large model only on some of the samples."""
         parts = list(self.saved)
         if calls := self.fresh:
-            with log.step(f"calibrate on {len(calls)} samples"):
-                seen, rest = observe(self.source.model, calls, everything)
+            some = calls if everything else _enough_for_means(self.source.model, calls)
+            with log.step(f"calibrate on {len(some)} samples"):
+                seen, rest = observe(self.source.model, some, everything)
             parts.append(Statistics.of(self.source, seen, calls, len(calls), rest))
         return parts[0].merge(*parts[1:])
+
+
+def _enough_for_means(model: Model, calls: Sequence[Call]) -> list[Call]:
+    kept = set[int]()
+    for index, own in group_by(calls, lambda call: call.entry.subgraph).items():
+        graph = model.subgraphs[index]
+        work = sum(map(macs, graph.ops)) + READ_MACS * sum(
+            t.size for t in graph.tensors if t.data is not None
+        )
+        kept.update(map(id, spread_over(own, max(MEANS_MACS // (work + 1), MEANS_SAMPLES))))
+    return [call for call in calls if id(call) in kept]
 
 
 def read_calibration(

@@ -55,7 +55,7 @@ class Routes:
         if texts:
             from tflite_quantizer.language.texts import read_text  # Other samples skip it.
 
-            text = read_text(self.given, texts, reading)
+            text = read_text(self.given, texts, reading, is_varied=True)
             known = parts.get(text.section, Calibration(text.section.source))
             if known.calls and text.decoder:
                 raise DataError("text and recorded calls cannot calibrate one decoder together")

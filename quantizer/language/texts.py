@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,7 +23,10 @@ from tflite_quantizer.utils.system.spool import Spool
 from tflite_quantizer.utils.text import quoted
 
 # Unless the user asks for a number of samples. Time grows with them.
-TOKENS, MAX_PASSAGES, LINES = 8192, 256, 256
+TOKENS, MAX_PASSAGES, LINES = 6144, 256, 256
+# Weights that are fitted to one kind of text go wrong on others, so it gets up to a third as much
+# again of code, chat, sums and other languages.
+VARIED, VARIED_SHARE = Path(__file__).with_name("varied.txt"), 1 / 3
 TO_CALIBRATE = Stepping(32, 256, has_shortcuts=True)
 
 
@@ -35,15 +39,20 @@ class Text:
 
 
 def read_text(
-    given: Input, paths: Sequence[Path], reading: Reading, plan: Stepping = TO_CALIBRATE
+    given: Input,
+    paths: Sequence[Path],
+    reading: Reading,
+    plan: Stepping = TO_CALIBRATE,
+    is_varied: bool = False,
 ) -> Text:
+    """If it `is_varied`, some passages of other kinds come first."""
     for section in sorted(given.sections, key=lambda section: -section.source.size):
         model = section.source.model
         if decoder := find_decoder(model, given):
             if decoder.prefill is None:
                 raise DataError("text takes a prefill signature; without one, use a `Recorder`")
             length, tokenizer = length_of(decoder.prefill), _tokenizer(given, reading)
-            passages = _passages(paths, tokenizer, length, reading)
+            passages = _passages(paths, tokenizer, length, reading, is_varied)
             _check_ids(passages, decoder.vocabulary)
             return Text(section, passage_calls(decoder, passages, plan), passages, decoder)
         if any(map(length_of, model.entry_points())) and len(model.signatures) > 1:
@@ -55,7 +64,7 @@ def read_text(
                 return Text(section, _calls(entry, ((own, None) for own in feeds)))
             if ids := _ids(model, entry):
                 return _for_sequences(
-                    section, entry, *ids, paths, _tokenizer(given, reading), reading
+                    section, entry, *ids, paths, _tokenizer(given, reading), reading, is_varied
                 )
     raise DataError(
         f"{paths[0]} is text, and the model takes no tokens; save a table of numbers as .csv"
@@ -72,12 +81,23 @@ def _tokenizer(given: Input, reading: Reading) -> Tokenizer:
 
 
 def _passages(
-    paths: Sequence[Path], tokenizer: Tokenizer, length: int, reading: Reading, batch: int = 1
+    paths: Sequence[Path],
+    tokenizer: Tokenizer,
+    length: int,
+    reading: Reading,
+    is_varied: bool,
+    batch: int = 1,
 ) -> list[list[int]]:
     count = batch * (reading.samples or min(-(-TOKENS // length), MAX_PASSAGES))
     # Chats may be short, so several are read for each passage.
     some = documents.read_documents(paths, count * (1 + length // 32), by_line=False)
-    return documents.passages(some, tokenizer, length + BEYOND, count)
+    own, others = documents.passages(some, tokenizer, length + BEYOND, count), []
+    with suppress(DataError):  # It is too short for a long prefill.
+        if count := int(len(own) * VARIED_SHARE * is_varied):
+            others = documents.passages(
+                [VARIED.read_text("utf-8")], tokenizer, length + BEYOND, count
+            )
+    return others + own
 
 
 def _lines(paths: Sequence[Path], reading: Reading, batch: int = 1) -> list[str]:
@@ -109,13 +129,14 @@ def _for_sequences(
     paths: Sequence[Path],
     tokenizer: Tokenizer,
     reading: Reading,
+    is_varied: bool,
 ) -> Text:
     """A model that predicts tokens gets passages, and any other gets a line for each sample."""
     length = PASSAGE if (ids.shape[-1], ids.signature[-1]) == (1, -1) else ids.shape[-1]
     shape, batch = (*ids.shape[:-1], length), math.prod(ids.shape[:-1])
     logits = (t.shape for _, t in entry.outputs if t.shape[-1:] >= (vocabulary,))
     if predicts := not tokenizer.end and any(own[:-1] == ids.shape for own in logits):
-        rows = _passages(paths, tokenizer, length, reading, batch)
+        rows = _passages(paths, tokenizer, length, reading, is_varied, batch)
     else:
         room = length - len(tokenizer.start) - len(tokenizer.end)
         lines = (documents.tokens_of(line, tokenizer) for line in _lines(paths, reading, batch))

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from tflite_quantizer.algorithms.grid import Floats, dequantize
-from tflite_quantizer.algorithms.regression import Moments
+from tflite_quantizer.algorithms.regression import Moments, Regression
 from tflite_quantizer.algorithms.tiling import Job
 from tflite_quantizer.data.calls import Call
 from tflite_quantizer.execution.control_flow import calls_by_subgraph, subgraphs_with_weights
@@ -36,11 +36,12 @@ from tflite_quantizer.utils.system.spool import Spool
 from tflite_quantizer.version import VERSION
 
 # Added to the Hessian's diagonal, as a share of its mean. More keeps weights nearer to their values
-# and fits the samples less. The paper has 0.01; these come from trials on the benchmark models.
-DAMPING, TIED_DAMPING = 0.02, 0.1
+# and fits the samples less. The paper has 0.01; 0.1 does better on samples of another kind.
+DAMPING, TIED_DAMPING = 0.1, 0.2
 VECTORS = 1 << 15  # For one layer, from all samples together. Time grows with it.
 DEPTHWISE_VECTORS = 1 << 12  # Each of those filters has only a few weights to fit.
 
+SLICE = 1 << 22  # Values of a large weight that are in memory as floats. A round figure.
 MIN_CHECKPOINTED_MACS = 2 * 10**11  # A shorter fit is as quickly done again.
 
 SharedInput = list[Decision]
@@ -172,19 +173,12 @@ class _Fitter:
             alone = not form or form.block[0] < 0 or len(regression.hessian) > 1
             batches.setdefault(decision.op if alone else form, []).append(decision)
         for batch in batches.values():
-            parts = [decision.weights[0].rows() for decision in batch]
-            rows = np.concatenate(parts) if len(parts) > 1 else parts[0]
-            form, algorithm = batch[0].form, batch[0].algorithm
-            assert form and algorithm
-            aim = rows if is_tied else regression.aim(rows)
-            job = Job(aim.shape, 0, form.spec, algorithm, regression.inputs(), all_at_once=True)
-            (tile,) = job.tiles(aim, range(len(aim)))
-            assert tile.params is not None
-            params, missing = tile.params, np.zeros((len(rows), 0), np.float32)
-            if centred:
-                missing = regression.mean_error(rows, dequantize(tile.codes, params))[:, None]
-            ends = np.cumsum([0, *map(len, parts)]).tolist()
-            whole = tile.codes, params.scale, params.zero_point.astype(np.int8), missing
+            parts = (
+                _solved(rows, batch[0], regression, is_tied, centred)
+                for rows in _rows(batch, regression)
+            )
+            whole = [np.concatenate(own) for own in zip(*parts, strict=True)]
+            ends = np.cumsum([0, *(decision.weights[0].channels for decision in batch)]).tolist()
             for decision, own in zip(batch, map(slice, ends, ends[1:]), strict=True):
                 found[decision.op] = [array[own] for array in whole]
         return [array for decision in distinct for array in found[decision.op]]
@@ -227,6 +221,40 @@ class _Fitter:
             bias = operands[layout.bias] = Tensor(name, "FLOAT32", values.shape, values)
             self.biases[op] = Constant(bias, bias.shape)
         self.sweeps[decision.subgraph][1].substitute(op, op.with_operands(operands))
+
+
+def _rows(batch: Sequence[Decision], regression: Regression) -> Iterator[Floats]:
+    """Those of all its weights, in slices where they are independent of each other."""
+    weights, form = [decision.weights[0] for decision in batch], batch[0].form
+    if not form or form.block[0] < 0 or len(regression.hessian) > 1 or any(w.axis for w in weights):
+        yield np.concatenate([weight.rows() for weight in weights])
+        return
+    tiles, size = list[Floats](), 0
+    for weight in weights:
+        for _, tile in weight.constant.tiles():
+            if not np.isfinite(tile).all():
+                raise weight.constant.not_finite()
+            if size >= max(SLICE, regression.hessian.size):
+                yield np.concatenate(tiles)
+                tiles, size = [], 0
+            tiles.append(tile.copy())
+            size += tile.size
+    yield np.concatenate(tiles)
+
+
+def _solved(
+    rows: Floats, decision: Decision, regression: Regression, is_tied: bool, centred: bool
+) -> tuple[Array, ...]:
+    form, algorithm = decision.form, decision.algorithm
+    assert form and algorithm
+    aim = rows if is_tied else regression.aim(rows)
+    job = Job(aim.shape, 0, form.spec, algorithm, regression.inputs(), all_at_once=True)
+    (tile,) = job.tiles(aim, range(len(aim)))
+    params, missing = tile.params, np.zeros((len(rows), 0), np.float32)
+    assert params is not None
+    if centred:
+        missing = regression.mean_error(rows, dequantize(tile.codes, params))[:, None]
+    return tile.codes.copy(), params.scale, params.zero_point.astype(np.int8), missing
 
 
 def _takes_bias(decision: Decision) -> bool:
