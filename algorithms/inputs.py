@@ -1,8 +1,8 @@
 """What is known about the values that a weight multiplies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tflite_quantizer.algorithms.grid import Floats
+from tflite_quantizer.algorithms.grid import Floats, UniformQuantParams
 
 
 @dataclass(frozen=True)
@@ -10,14 +10,16 @@ class Inputs:
     """`mean` and `importance` (the mean square) have an entry for each column of the weight. They
     have one row, or in a grouped convolution one for each row of the weight.
 
-    `hessian` is the mean of x x^T, with shape [groups, columns, columns].
+    `hessian` is the mean of x x^T, with shape [groups, columns, columns]. GPTQ rounds to `grid`, if
+    the rows are pieces of longer ones that have theirs already.
     """
 
     mean: Floats
     importance: Floats
     hessian: Floats | None = None
+    grid: UniformQuantParams | None = None
 
     def of_rows(self, rows: slice) -> "Inputs":
         if len(self.mean) == 1:
             return self
-        return Inputs(self.mean[rows], self.importance[rows], self.hessian)
+        return replace(self, mean=self.mean[rows], importance=self.importance[rows])

@@ -19,8 +19,8 @@ class Algorithm:
     """A way to choose a grid.
 
     `choose` gets some whole rows of a weight, which it must not change, and may run on several
-    threads at once. It gets all rows if they share one scale or come with a Hessian. Its `Inputs`
-    are None without data, and for weights that multiply nothing, such as tables.
+    threads at once. It gets all rows if they share one scale or are of several groups. Its
+    `Inputs` are None without data, and for weights that multiply nothing, such as tables.
     """
 
     key: str

@@ -8,6 +8,7 @@ from tflite_quantizer.algorithms.grid import PER_CHANNEL
 from tflite_quantizer.algorithms.registry import BEST, FITTED, MIN_MAX
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.passes.reopening import reopened
+from tflite_quantizer.planning.columns import source_of
 from tflite_quantizer.planning.draft import Request
 from tflite_quantizer.planning.flow import Flow, is_layer
 from tflite_quantizer.planning.params_generator import ParamsGenerator
@@ -22,6 +23,8 @@ from tflite_quantizer.utils.grouping import connected, group_by
 # What the weights may grow by, so that the smallest layers keep 8 bits. Each layer adds about as
 # much error as any other, so those are where a byte buys most.
 SPARE_SHARE = 1 / 48
+# Ahead of those come the rows of the most frequent tokens, which are this share of a vocabulary.
+FREQUENT_SHARE, MIN_VOCABULARY = 1 / 48, 8192
 
 
 def spelt_out(request: Request, can_fit: bool = True) -> Request:
@@ -64,6 +67,9 @@ def _rules(rule: Rule, layers: Sequence[Decision], plan: Plan) -> list[Rule]:
     assert rule.form is not None
     groups = connected((d, [d.scope, d.storage]) for d in layers)
     forms = [_form(rule.form, group) for group in groups]
+    for at, group in enumerate(groups):
+        if count := _frequent_rows(group, forms[at], plan):
+            forms[at] = replace(forms[at], options=(*forms[at].options, ("int8_rows", count)))
     for at in _smallest(groups, forms, plan):
         forms[at] = replace(forms[at], bits=8, block=PER_CHANNEL)
     usual, scopes = Counter(forms).most_common(1)[0][0], Scopes(plan.model)
@@ -84,6 +90,18 @@ def _form(asked: Form, group: Sequence[Decision]) -> Form:
     return asked
 
 
+def _frequent_rows(group: Sequence[Decision], form: Form, plan: Plan) -> int:
+    """Of a language model's head, on a target that can look up in such a pair of tables."""
+    (rows, *_), is_fitted = group[0].weights[0].constant.shape, form.algorithm.endswith(FITTED)
+    has_head = any(row_of(d.op).use == "dense" and not d.bias for d in group)
+    if not (is_fitted and form.block_size and has_head and rows >= MIN_VOCABULARY):
+        return 0
+    names = (name for entry in plan.model.entry_points() for name, _ in entry.inputs)
+    tables = (d.weights[0].channels for d in plan.decisions if d.weights and not source_of(d))
+    is_of_tokens = "embeddings" in names or rows in tables
+    return int(rows * FREQUENT_SHARE) // 16 * 16 if is_of_tokens and plan.target.costs else 0
+
+
 def _smallest(groups: Sequence[Sequence[Decision]], forms: Sequence[Form], plan: Plan) -> list[int]:
     """The groups that the spare bytes suffice for."""
 
@@ -97,6 +115,8 @@ def _smallest(groups: Sequence[Sequence[Decision]], forms: Sequence[Form], plan:
         if forms[at].bits < 8 and not all(d.form and d.form.is_float16 for d in group)
     ]
     spare, chosen = SPARE_SHARE * sum(size(at, forms[at]) for at in narrow), []
+    for at in (at for at in narrow if "int8_rows" in dict(forms[at].options)):
+        spare -= FREQUENT_SHARE * (size(at, Form("dynamic", 8)) - size(at, forms[at]))
     tolerant = _scoring_layers(plan) if narrow else set()
     costs = {
         at: size(at, Form("dynamic", 8)) - size(at, forms[at])

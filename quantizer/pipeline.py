@@ -59,6 +59,10 @@ def _has_unlike_columns(draft: Draft) -> bool:
     return any(decision.reason is Reason.RESCALED for decision in draft.plan.decisions)
 
 
+def _has_frequent_rows(draft: Draft) -> bool:
+    return any(decision.int8_rows for decision in draft.plan.decisions)
+
+
 def _has_gains_to_fold(draft: Draft) -> bool:
     plan = draft.plan
     return bool(plan.target.costs) and not draft.request.exact and any(gains_after_layers(plan))
@@ -81,6 +85,7 @@ PASSES = (
     Pass("passes.lowering.lower_ops", lambda draft: draft.bounds.seen and draft.plan.is_static),
     Pass("passes.columns.even_out_columns", _has_unlike_columns),
     Pass("passes.common_row.split_common_rows", _is_free_to_rotate),
+    Pass("passes.frequent_rows.split_frequent_rows", _has_frequent_rows),
     Pass("passes.scaling.scale_columns", lambda draft: any(map(wants_gains, draft.plan.decisions))),
     Pass("passes.rotation.rotate_columns", _asks_for("rotation")),
     Pass("passes.rotation.observe_rotations", _asks_for("rotation", static=True)),

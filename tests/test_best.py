@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from accuracy_helpers import drawn, score
 from builder import RELU, Graph
-from runtimes import LITERT, MICRO, MODELS, run
+from runtimes import LITERT, MICRO, MODELS, assert_close, run, sqnr
 from test_rotation import ids, rotated
 from transformer_models import language_model
 
@@ -77,3 +77,41 @@ def test_the_default_on_an_integer_target_is_static(target, tmp_path):
     for recipe in (None, "int4", "int8"):
         with pytest.raises(DataError, match="a static recipe needs sample inputs"):
             Quantizer(DIGITS, target).quantize(recipe)
+
+
+def vocabulary_model(kind, is_tied, dtype="float32"):
+    g = Graph()
+    values = g.weights(8192, 64).astype(dtype) * 4
+
+    def table():
+        stored = g.constant(values)
+        return stored if dtype == "float32" else g.op("DEQUANTIZE", [stored], version=3)
+
+    ids, shared = g.input([1, 24] if kind == "GATHER" else [24], "ids", "int32"), table()
+    x = g.op(kind, [shared, ids][:: 1 if kind == "GATHER" else -1], [*g.shape(ids), 64])
+    head = shared if is_tied else g.weights(8192, 64)
+    return g.outputs(g.dense(g.op("TANH", [x]), head, name="logits")).bytes()
+
+
+@pytest.mark.parametrize(
+    "traits",
+    [("GATHER", True), ("EMBEDDING_LOOKUP", True), ("GATHER", False), ("GATHER", True, "float16")],
+)
+def test_the_rows_of_frequent_tokens_keep_8_bits(traits):
+    model, rng = vocabulary_model(*traits), np.random.default_rng(0)
+    shape = (1, 24) if traits[0] == "GATHER" else (24,)
+    data = rng.integers(0, 8192, (40, *shape))
+    result = Quantizer(model).quantize("int4", calibration=data)
+    assert result.size < 1.1 * Quantizer(model).quantize("dynamic_wi4b32_afp32").size
+    assert (
+        Quantizer(model).quantize(result.recipe, calibration=data).to_bytes() == result.to_bytes()
+    )
+    edges = np.resize([0, 159, 160, 161, 8191], shape).astype(np.int32)
+    assert_close(model, result.to_bytes(), 14, edges)
+    if traits[1]:
+        frequent = rng.integers(0, 160, shape, np.int32)
+        (expected,), (actual,) = (run(m, frequent) for m in (model, result.to_bytes()))
+        first, rest = (
+            sqnr(expected[..., own], actual[..., own]) for own in np.split(np.arange(8192), [160])
+        )
+        assert first > rest + 10

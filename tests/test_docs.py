@@ -10,6 +10,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 from runtimes import MODELS
+from test_media import save_digits
 
 from tflite_quantizer import Quantizer, load_recipe
 from tflite_quantizer.algorithms import registry
@@ -55,6 +56,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
         monkeypatch.chdir(folder)
         for name, source in STAND_INS.items():
             shutil.copy(source, name)
+        if "photos" in code:
+            save_digits(folder / "photos")
         Quantizer(DIGITS).quantize().save("model.int8.tflite")
         if language == "python":
             exec(compile(code, page.name, "exec"), {})

@@ -1,5 +1,7 @@
 """GPTQ and activation-aware scaling on awkward data and on awkward graphs."""
 
+from operator import attrgetter
+
 import numpy as np
 import pytest
 from builder import SAME, VALID, Graph, fb
@@ -8,6 +10,8 @@ from rewrite_models import f32, inputs_for, quality
 from runtimes import LITERT, MODELS, interpreter, kinds, run, sqnr, unpack
 
 from tflite_quantizer import DataError, Quantizer, Rule
+from tflite_quantizer.execution import batches
+from tflite_quantizer.passes import fitting
 from tflite_quantizer.planning import columns
 
 DECODER = (MODELS / "decoder.tflite").read_bytes()
@@ -234,3 +238,50 @@ def test_changes_reach_the_right_rows_of_a_weight_of_several_tiles(algorithm):
         [Rule.weight_only()], algorithm=algorithm, calibration=samples
     )
     assert quality(model, result.to_bytes(), inputs_for(model, 1)) > 28
+
+
+@pytest.mark.parametrize(
+    "recipe", ["dynamic_wi4b32_afp32", "dynamic_wi4_afp32", "weight_only_wi4_afp32"]
+)
+@pytest.mark.parametrize("width", [384, 352])
+def test_a_wide_layer_is_fitted_in_pieces(width, recipe, monkeypatch):
+    g, sizes = Graph(), []
+    model = g.outputs(g.dense(g.input([8, width]), g.weights(16, width), g.weights(16))).bytes()
+    rng = np.random.default_rng(0)
+    data = np.repeat(rng.standard_normal((200, 8, width // 4)), 4, axis=-1) + 1
+    regression = fitting.Moments.regression
+
+    def watched(*arguments):
+        sizes.append((found := regression(*arguments)).hessian.size)
+        return found
+
+    monkeypatch.setattr(fitting, "HESSIAN_VALUES", 1 << 16)
+    monkeypatch.setattr(fitting.Moments, "regression", watched)
+    fitted, plain = (
+        Quantizer(model).quantize(recipe, algorithm=key, calibration=data[:150]).compare(data[150:])
+        for key in ("GPTQ", "MSE")
+    )
+    assert fitted.sqnr_db > plain.sqnr_db + 3 and 0 < max(sizes) <= 1 << 16
+
+
+def test_large_activations_go_through_in_batches(monkeypatch):
+    model, data = MODELS / "digits.tflite", MODELS / "digits.calib.npz"
+    counts, inputs = [], fitting._Fitter.inputs
+
+    def counted(self, layer):
+        counts.append(len(pairs := list(inputs(self, layer))))
+        return pairs
+
+    def run_all():
+        result = Quantizer(model).quantize("int4", calibration=data, check=False)
+        return Quantizer(model).calibrate(data), result.compare(MODELS / "digits.eval.npz").sqnr_db
+
+    whole, decibels = run_all()
+    monkeypatch.setattr(batches, "WAITING_BYTES", 600_000)
+    monkeypatch.setattr(fitting._Fitter, "inputs", counted)
+    merged, in_batches = run_all()
+    assert counts[1] == 64 and counts[-1] == 128 and in_batches > decibels - 1
+    for place, seen in whole.tensors.items():
+        assert (seen.low, seen.high, 128) == attrgetter("low", "high", "samples")(
+            merged.tensors[place]
+        )

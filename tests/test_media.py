@@ -165,11 +165,15 @@ def test_subfolders_are_labels_and_samples_spread_over_them(tmp_path):
     assert labels(listed, tmp_path, **options) == [3, 2, 2, 0, 0]
 
 
-def test_a_folder_of_photos_is_as_good_as_their_arrays(tmp_path, capsys):
+def save_digits(photos):
     data = np.load(MODELS / "digits.calib.npz")
     for at, (image, label) in enumerate(zip(data["image"], data["labels"], strict=True)):
-        (folder := tmp_path / "photos" / str(label)).mkdir(parents=True, exist_ok=True)
+        (folder := photos / str(label)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.uint8(image.squeeze() * 255 + 0.5)).save(folder / f"{at}.png")
+
+
+def test_a_folder_of_photos_is_as_good_as_their_arrays(tmp_path, capsys):
+    save_digits(tmp_path / "photos")
     photos, output = str(tmp_path / "photos"), str(tmp_path / "out.tflite")
     words = ["quantize", str(DIGITS), "--target", "micro", "-o", output, "--calibration", photos]
     assert main([*words, "--normalize", "0..1"]) == 0

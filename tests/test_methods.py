@@ -272,8 +272,6 @@ def test_one_thread_means_one_in_calibration_fitting_and_the_check(monkeypatch):
     [
         ("HADAMARD", 250, "OCTAV"),
         ("HADAMARD+MSE", 250, "MSE"),
-        ("GPTQ", 16_388, "MSE"),
-        ("HADAMARD+GPTQ", 16_388, "DECOMPOSED_HADAMARD_ROTATION+MSE"),
     ],
 )
 def test_an_algorithm_that_cannot_apply_is_not_reported(algorithm, width, used):

@@ -34,8 +34,8 @@ def choose(rows: Floats, spec: Spec, inputs: Inputs | None) -> UniformQuantParam
 
     if group_count > 1:
         importance = np.repeat(importance, len(rows) // group_count, axis=0)
-    steps, params = _Rounder(rows, spec, importance, order, feedback).solved()
-    if spec.block == PER_CHANNEL:
+    steps, params = _Rounder(rows, spec, importance, order, feedback, inputs.grid).solved()
+    if spec.block == PER_CHANNEL and not inputs.grid:
         params = replace(params, scale=_refitted(rows, steps, params.scale, hessian, spec))
     if not spec.symmetric:
         steps += np.repeat(params.zero_point, width // params.scale.shape[1], axis=1)
@@ -64,9 +64,15 @@ class _Rounder:
     """Its arrays are [columns in order, groups, rows of a group], so a column is contiguous."""
 
     def __init__(
-        self, rows: Floats, spec: Spec, importance: Floats, order: Indices, feedback: Floats
+        self,
+        rows: Floats,
+        spec: Spec,
+        importance: Floats,
+        order: Indices,
+        feedback: Floats,
+        grid: UniformQuantParams | None,
     ) -> None:
-        self.spec, self.order, self.feedback = spec, order, feedback
+        self.spec, self.order, self.feedback, self.grid = spec, order, feedback, grid
         self.size, self.importance = spec.block_size or len(order), importance[:, order]
         self.weights = self._by_column(rows)[order]
         self.codes = self.weights.copy()  # What each column aims for, until it is rounded.
@@ -101,7 +107,7 @@ class _Rounder:
             return
         rows = self.codes[start:end].reshape(self.size, -1).T
         rows = rows if self.spec.block_size else np.ascontiguousarray(rows)
-        params = mse.search(rows, self.spec, self.importance[:, start:end])
+        params = self.grid or mse.search(rows, self.spec, self.importance[:, start:end])
         self.found[int(self.order[start]) // self.size] = params
         scale, zero = (
             self._by_column(np.broadcast_to(own, (len(rows), 1)))[0]
@@ -144,5 +150,6 @@ GPTQ = Algorithm(
     fallback="MSE",
     asymmetric=True,
     full_range=True,
+    plan_options={"int8_rows": 0},
 )
 register(GPTQ)

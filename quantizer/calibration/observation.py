@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tflite_quantizer.algorithms.activations.observer import Observed, Observer
 from tflite_quantizer.data.calls import Call
+from tflite_quantizer.execution.batches import Batches
 from tflite_quantizer.execution.control_flow import calls_by_subgraph, subgraphs_with_weights
 from tflite_quantizer.execution.sweep import Sweep
 from tflite_quantizer.ops.constants import find_constants
@@ -28,12 +29,17 @@ def observe(model: Model, calls: Sequence[Call], everything: bool = True) -> tup
     by_subgraph = calls_by_subgraph(
         model, calls, None if everything else subgraphs_with_weights(model)
     )
-    sweeps = [Sweep(model, *pair) for pair in by_subgraph.items()]
+    sweeps = [sweep for pair in by_subgraph.items() for sweep in Batches(model, *pair).sweeps]
     found: tuple[Seen, Seen] = {}, {}
     total = sum(len(sweep) * len(stage) for sweep in sweeps for stage in sweep.stages())
     with Progress("Calibrating", total, share=0.4 if everything else 0.2) as progress:
         for sweep in sweeps:
-            _observe_subgraph(sweep, everything, progress, found)
+            parts: tuple[Seen, Seen] = {}, {}
+            _observe_subgraph(sweep, everything, progress, parts)
+            for seen, new in zip(found, parts, strict=True):
+                seen.update(
+                    {t: seen[t].merged(own) if t in seen else own for t, own in new.items()}
+                )
     return found
 
 

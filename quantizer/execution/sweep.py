@@ -119,7 +119,7 @@ class Sweep:
 
     def __init__(self, model: Model, index: int, calls: Sequence[Call]) -> None:
         self.model, self.index, self.graph = model, index, model.subgraphs[index]
-        self._calls = calls
+        self.calls = calls
         self._layout = constant_ops(self.graph)
         own = self.own_calls = [call for call in calls if call.entry.subgraph == index]
         self._ops = [op for op in self.graph.ops if self._layout.keys().isdisjoint(op.outputs)]
@@ -165,6 +165,18 @@ class Sweep:
                 start, load = at, 0
             load += cost
         yield self._ops[start:]
+
+    def waiting(self) -> dict[Tensor, int]:
+        """For each computed tensor: the bytes that a sample keeps on disk if a stage ends there."""
+        found, total, freed = dict[Tensor, int](), 0, [0] * len(self._ops)
+        for at, op in enumerate(self._ops):
+            for tensor in op.outputs:
+                if (last := self._last_read.get(tensor, at)) > at:
+                    total += (size := _nbytes(tensor, self.shapes))
+                    freed[last] += size
+            total -= freed[at]
+            found |= dict.fromkeys(op.outputs, total)
+        return found
 
     def substitute(self, op: Op, replacement: Op) -> None:
         """Run another op in place of one that is still to run. It makes the same tensors."""
@@ -230,10 +242,10 @@ class Sweep:
         outputs = dict.fromkeys([*computed, *(t for t in self.graph.outputs if t in self._made_at)])
         ops = _setup(self.model, self.index) + self._ops
         stage = cut(self.graph, ops, self._layout, outputs, self.graph.inputs)
-        others = {c.entry.key: c.entry for c in self._calls if c.entry.subgraph != self.index}
+        others = {c.entry.key: c.entry for c in self.calls if c.entry.subgraph != self.index}
         runner = standalone(self.model, stage, others.values(), self.shapes)
         samples = enumerate(self._live)
-        for call in self._calls:
+        for call in self.calls:
             if call.entry.subgraph != self.index:
                 runner.run(call.entry, call.load())
                 continue

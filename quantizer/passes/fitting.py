@@ -8,13 +8,16 @@ import hashlib
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
-from tflite_quantizer.algorithms.grid import Floats, dequantize
+from tflite_quantizer.algorithms.grid import PER_CHANNEL, Floats, dequantize
+from tflite_quantizer.algorithms.methods import mse
 from tflite_quantizer.algorithms.regression import Moments, Regression
 from tflite_quantizer.algorithms.tiling import Job
 from tflite_quantizer.data.calls import Call
+from tflite_quantizer.execution.batches import Batches
 from tflite_quantizer.execution.control_flow import calls_by_subgraph, subgraphs_with_weights
 from tflite_quantizer.execution.sweep import Sweep
 from tflite_quantizer.ops.constants import Constant
@@ -23,14 +26,14 @@ from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.passes.checkpoints import Checkpoint
 from tflite_quantizer.passes.simulation import with_rounding
 from tflite_quantizer.planning import columns
-from tflite_quantizer.planning.applicability import can_fit, skipping
+from tflite_quantizer.planning.applicability import can_fit, skipping, takes_pieces
 from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.planning.fitted import Fitted
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.utils.errors import DataError
 from tflite_quantizer.utils.graph.codes import Array
 from tflite_quantizer.utils.graph.ir import Op, Tensor
-from tflite_quantizer.utils.grouping import connected
+from tflite_quantizer.utils.grouping import connected, group_by
 from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.utils.system.spool import Spool
 from tflite_quantizer.version import VERSION
@@ -41,6 +44,7 @@ DAMPING, TIED_DAMPING = 0.1, 0.2
 VECTORS = 1 << 15  # For one layer, from all samples together. Time grows with it.
 DEPTHWISE_VECTORS = 1 << 12  # Each of those filters has only a few weights to fit.
 
+HESSIAN_VALUES = 1 << 25  # Or as many as the weight has. Fitting holds about eight such arrays.
 SLICE = 1 << 22  # Values of a large weight that are in memory as floats. A round figure.
 MIN_CHECKPOINTED_MACS = 2 * 10**11  # A shorter fit is as quickly done again.
 
@@ -59,14 +63,15 @@ def fit_weights(draft: Draft) -> Draft:
         d for d in plan.decisions if d.subgraph in samples and "hessian" in d.steps and can_fit(d)
     ]
     rounded = with_rounding(model, draft.formats.made) if draft.formats else model
-    sweeps = {
-        index: (Sweep(model, index, samples[index]), Sweep(rounded, index, samples[index]))
-        for index in dict.fromkeys(decision.subgraph for decision in wanting)
-    }
+    sweeps, in_use = {}, dict[Tensor, int]()
+    for index, own in group_by(wanting, lambda decision: decision.subgraph).items():
+        batches = Batches(model, index, samples[index])
+        in_use |= batches.in_use(filter(None, map(columns.source_of, own)))
+        sweeps[index] = [(sweep, Sweep(rounded, index, sweep.calls)) for sweep in batches.sweeps]
     looked_up = {
         w.constant.storage for d in plan.decisions if not columns.source_of(d) for w in d.weights
     }
-    fitter = _Fitter(sweeps, looked_up)
+    fitter = _Fitter(sweeps, in_use, looked_up)
     layers = _layers(wanting)
     checkpoint = Checkpoint(_fingerprint(draft) if _is_long(draft) else None)
     sizes = [max(d.weights[0].constant.size for d in layer) ** 0.5 for layer in layers]
@@ -145,18 +150,23 @@ def _layers(decisions: Sequence[Decision]) -> list[SharedInput]:
 
 
 class _Fitter:
-    def __init__(self, sweeps: Mapping[int, tuple[Sweep, Sweep]], looked_up: set[int]) -> None:
-        self.sweeps, self.looked_up = sweeps, looked_up
+    def __init__(
+        self,
+        sweeps: Mapping[int, Sequence[tuple[Sweep, Sweep]]],
+        in_use: Mapping[Tensor, int],
+        looked_up: set[int],
+    ) -> None:
+        self.sweeps, self.in_use, self.looked_up = sweeps, in_use, looked_up
         self.spool = Spool()
         self.fitted: dict[Hashable, Fitted] = {}
         self.biases: dict[Op, Constant] = {}
 
     def fit(self, layer: SharedInput) -> list[Array]:
         """For each weight its codes, scales, zero points, and any change to its bias."""
-        moments, shape = Moments(), None
+        moments, shape, pieces = Moments(), None, _pieces(layer)
         for x, y in self.inputs(layer):
             if x.size and (shape := shape or x.shape[::2]) == x.shape[::2]:
-                moments.add(x, y)
+                moments.add(*(_in_pieces(own[0], pieces) if pieces > 1 else own for own in (x, y)))
         if not shape:
             return []
         distinct, found = _distinct(layer), {}
@@ -170,12 +180,12 @@ class _Fitter:
         batches: dict[Hashable, list[Decision]] = {}
         for decision in distinct:
             form = decision.form
-            alone = not form or form.block[0] < 0 or len(regression.hessian) > 1
+            alone = not form or form.block[0] < 0 or len(regression.hessian) > pieces
             batches.setdefault(decision.op if alone else form, []).append(decision)
         for batch in batches.values():
             parts = (
-                _solved(rows, batch[0], regression, is_tied, centred)
-                for rows in _rows(batch, regression)
+                _solved(rows, batch[0], regression, pieces, is_tied, centred)
+                for rows in _rows(batch, regression, pieces)
             )
             whole = [np.concatenate(own) for own in zip(*parts, strict=True)]
             ends = np.cumsum([0, *(decision.weights[0].channels for decision in batch)]).tolist()
@@ -200,13 +210,15 @@ class _Fitter:
         for decision in views.values():
             first_in.setdefault(decision.subgraph, decision)
         for index, decision in first_in.items():
-            source, (exact, actual) = columns.source_of(decision), self.sweeps[index]
-            if source is None or not exact.has(source):
+            if (source := columns.source_of(decision)) is None:
                 continue
-            is_depthwise = row_of(decision.op).use == "depthwise"
-            most = max(-(-(DEPTHWISE_VECTORS if is_depthwise else VECTORS) // len(exact)), 32)
-            pairs = zip(exact.values([source]), actual.values([source]), strict=True)
-            for number, pair in enumerate(pairs):
+            sweeps = [
+                own for own in self.sweeps[index][: self.in_use[source]] if own[0].has(source)
+            ]
+            wanted = DEPTHWISE_VECTORS if row_of(decision.op).use == "depthwise" else VECTORS
+            most = max(-(-wanted // max(sum(len(exact) for exact, _ in sweeps), 1)), 32)
+            pairs = (zip(*(sweep.values([source]) for sweep in own), strict=True) for own in sweeps)
+            for number, pair in enumerate(chain.from_iterable(pairs)):
                 x, y = (columns.vectors(decision, source, v[source], most, number) for v in pair)
                 yield x, y
 
@@ -220,13 +232,19 @@ class _Fitter:
             name = (op.operand(layout.bias) or op.outputs[0]).name
             bias = operands[layout.bias] = Tensor(name, "FLOAT32", values.shape, values)
             self.biases[op] = Constant(bias, bias.shape)
-        self.sweeps[decision.subgraph][1].substitute(op, op.with_operands(operands))
+        for _, quantized in self.sweeps[decision.subgraph]:
+            quantized.substitute(op, op.with_operands(operands))
 
 
-def _rows(batch: Sequence[Decision], regression: Regression) -> Iterator[Floats]:
+def _rows(batch: Sequence[Decision], regression: Regression, pieces: int) -> Iterator[Floats]:
     """Those of all its weights, in slices where they are independent of each other."""
     weights, form = [decision.weights[0] for decision in batch], batch[0].form
-    if not form or form.block[0] < 0 or len(regression.hessian) > 1 or any(w.axis for w in weights):
+    if (
+        not form
+        or form.block[0] < 0
+        or len(regression.hessian) > pieces
+        or any(w.axis for w in weights)
+    ):
         yield np.concatenate([weight.rows() for weight in weights])
         return
     tiles, size = list[Floats](), 0
@@ -242,19 +260,59 @@ def _rows(batch: Sequence[Decision], regression: Regression) -> Iterator[Floats]
     yield np.concatenate(tiles)
 
 
+def _pieces(layer: SharedInput) -> int:
+    """Into how many runs of columns a wide layer is cut, each with a Hessian of its own."""
+    weight, source = layer[0].weights[0], columns.source_of(layer[0])
+    width = weight.constant.size // weight.channels
+    room = max(HESSIAN_VALUES, *(decision.weights[0].constant.size for decision in layer))
+    if width**2 <= room or not (source and all(takes_pieces(d, source) for d in layer)):
+        return 1
+    blocks = width // max(d.form.block_size or 1 for d in layer if d.form)
+    return next((n for n in range(-(-(width**2) // room), blocks) if not blocks % n), blocks)
+
+
+def _in_pieces(rows: Floats, count: int) -> Floats:
+    """[pieces, rows, columns of one]"""
+    return rows.reshape(len(rows), count, -1).swapaxes(0, 1)
+
+
 def _solved(
-    rows: Floats, decision: Decision, regression: Regression, is_tied: bool, centred: bool
+    rows: Floats,
+    decision: Decision,
+    regression: Regression,
+    pieces: int,
+    is_tied: bool,
+    centred: bool,
 ) -> tuple[Array, ...]:
-    form, algorithm = decision.form, decision.algorithm
+    """Pieces are solved as the groups of a convolution are, but on one grid for each row."""
+    form, algorithm, inputs, count = (
+        decision.form,
+        decision.algorithm,
+        regression.inputs(),
+        len(rows),
+    )
     assert form and algorithm
+
+    def joined(values: Array) -> Array:
+        return np.hstack(list(values.reshape(pieces, count, -1)))
+
+    rows = _in_pieces(rows, pieces).reshape(pieces * count, -1)
     aim = rows if is_tied else regression.aim(rows)
-    job = Job(aim.shape, 0, form.spec, algorithm, regression.inputs(), all_at_once=True)
+    if pieces > 1 and form.block == PER_CHANNEL:
+        grid = mse.search(joined(aim), form.spec, inputs.importance.reshape(1, -1))
+        repeated = (np.tile(own, (pieces, 1)) for own in (grid.scale, grid.zero_point))
+        inputs = replace(inputs, grid=form.spec.params(aim, *repeated))
+    job = Job(aim.shape, 0, form.spec, algorithm, inputs, all_at_once=True)
     (tile,) = job.tiles(aim, range(len(aim)))
-    params, missing = tile.params, np.zeros((len(rows), 0), np.float32)
+    params, missing = tile.params, np.zeros((count, 0), np.float32)
     assert params is not None
     if centred:
-        missing = regression.mean_error(rows, dequantize(tile.codes, params))[:, None]
-    return tile.codes.copy(), params.scale, params.zero_point.astype(np.int8), missing
+        missing = regression.mean_error(rows, dequantize(tile.codes, params))
+        missing = joined(missing).sum(axis=1, keepdims=True)
+    scale, zero_point = (
+        joined(own) if form.block_size else own[:count] for own in (params.scale, params.zero_point)
+    )
+    return joined(tile.codes), scale, zero_point.astype(np.int8), missing
 
 
 def _takes_bias(decision: Decision) -> bool:

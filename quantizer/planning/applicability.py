@@ -8,9 +8,10 @@ from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.planning.columns import group_count, source_of
 from tflite_quantizer.planning.plan import Decision
 from tflite_quantizer.planning.reasons import Reason
+from tflite_quantizer.utils.graph.ir import Tensor
 
 MIN_ROTATION = 4
-MAX_FITTED_WIDTH = 1 << 14  # A wider layer's Hessian would take gigabytes.
+MAX_FITTED_WIDTH = 1 << 14  # Unless in pieces, a wider layer's Hessian would take gigabytes.
 REASONS = {"rotation": Reason.UNROTATED, "scaling": Reason.UNSCALED, "hessian": Reason.UNFITTED}
 
 
@@ -36,8 +37,15 @@ def skipping(
 
 
 def can_fit(decision: Decision) -> bool:
-    weight = decision.weights[0]
-    return bool(source_of(decision)) and weight.constant.size <= MAX_FITTED_WIDTH * weight.channels
+    weight, source = decision.weights[0], source_of(decision)
+    is_narrow = weight.constant.size <= MAX_FITTED_WIDTH * weight.channels
+    return bool(source and (is_narrow or takes_pieces(decision, source)))
+
+
+def takes_pieces(decision: Decision, source: Tensor) -> bool:
+    """Whether its columns can be fitted a run at a time."""
+    is_ours = decision.form and decision.form.method.key.endswith(registry.FITTED)
+    return bool(is_ours) and group_count(decision, source) == 1
 
 
 def rotation_size(decision: Decision, default_limit: int) -> int:

@@ -55,6 +55,14 @@ class Decision:
         return bool(self.form and self.form.kernel == "a8")
 
     @property
+    def int8_rows(self) -> int:
+        """So many of the first rows of its narrower weights are to keep 8 bits."""
+        is_narrow = self.form and self.form.bits < 8 and self.form.options
+        return (
+            int(self.form.method.plan_options.get("int8_rows", 0)) if self.form and is_narrow else 0
+        )
+
+    @property
     def algorithm(self) -> Algorithm | None:
         """The one that chooses its integer weights, if it has any."""
         if self.form is None or self.form.is_float16 or not self.weights:

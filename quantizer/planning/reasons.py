@@ -25,7 +25,7 @@ class Reason(Enum):
     # The algorithms.
     UNROTATED = "a rotation needs ungrouped rows whose length is a multiple of 4"
     UNSCALED = "its columns cannot be scaled, or balancing does that"
-    UNFITTED = "only matrices of up to 16,384 columns that samples reach are fitted"
+    UNFITTED = "only matrices that samples reach are fitted"
     # The kernels.
     NO_KERNEL = "no kernel is right for {form} on {target}"
     NO_WIDTH = "it has no {type} kernel on {target}"
