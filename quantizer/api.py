@@ -23,7 +23,6 @@ from tflite_quantizer.sections import quantize_sections, rules_by_section
 from tflite_quantizer.source import Input, ModelLike, ModelSection, Source, open_input
 from tflite_quantizer.targets.loading import DEFAULT_TARGET, TargetLike, find_target
 from tflite_quantizer.utils.errors import (
-    DataError,
     QuantizerError,
     QuantizerWarning,
     expect,
@@ -118,12 +117,15 @@ class Quantizer:
 
     def auto(
         self,
-        calibration: "DataLike | Statistics",
+        calibration: "DataLike | Statistics | None" = None,
         *,
         max_size: int | float | str | None = None,
+        max_latency: float | None = None,
+        max_arena: int | float | str | None = None,
         min_sqnr: float | None = None,
         min_agreement: float | None = None,
         max_kl: float | None = None,
+        min_accuracy: float | None = None,
         metric: "Metric | None" = None,
         min_metric: float | None = None,
         samples: int | None = None,
@@ -134,18 +136,24 @@ class Quantizer:
         tie: Ties = (),
         **options: "Unpack[ReadingOptions]",
     ) -> Result:
-        """The most accurate model within `max_size`, or the smallest that clears every floor.
+        """The most accurate model within the budgets, or the smallest that clears every floor.
 
+        `max_latency` is a share of the float model's time. Budgets alone need no samples.
         `metric(expected, actual)` is averaged over the samples of each output, and the worst
         output's must reach `min_metric`. A quarter of the samples are held out to verify with.
         """
         from tflite_quantizer.auto.goal import Goal
         from tflite_quantizer.auto.sections import auto
 
-        if calibration is None:
-            raise DataError("auto needs sample inputs, and calibration is None")
         floors = {"min_sqnr": min_sqnr, "min_agreement": min_agreement, "max_kl": max_kl}
-        goal = Goal.of(max_size, **floors, min_metric=min_metric)
+        goal = Goal.of(
+            max_size,
+            max_latency,
+            max_arena,
+            **floors,
+            min_accuracy=min_accuracy,
+            min_metric=min_metric,
+        )
         reading = Reading.of(samples, tie, options)
         ends = Io.of(io, input_type, output_type, input_scale)
         with self._running():

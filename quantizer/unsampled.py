@@ -32,7 +32,7 @@ def run_unsampled(request: Request, given: Input | None) -> Draft:
     why = _why_unchecked(request)
     if not why:
         try:
-            made_up = _samples(request, given, to_fit=False)
+            made_up = samples_for(request, given, to_fit=False)
         except (DataError, ModelError) as error:
             why = f"no samples can be made up ({error}). Give some as --calibration"
         else:
@@ -57,11 +57,11 @@ def _why_unchecked(request: Request) -> str:
 
 def _fitted(request: Request, given: Input | None) -> Draft:
     try:
-        made_up = _samples(request, given, to_fit=True)
+        made_up = samples_for(request, given, to_fit=True)
     except QuantizerError as error:
         raise UnfitError(error) from None
     draft = _checked(request, made_up)
-    if "noise" in made_up.kinds or not made_up.kinds:
+    if made_up.is_noise:
         why = "nothing tells what its inputs look like"
         draft = draft.warned(
             f"the weights were fitted on noise, since {why}; better {GIVE_SAMPLES}"
@@ -69,7 +69,7 @@ def _fitted(request: Request, given: Input | None) -> Draft:
     return draft.remarked(f"Fitted on made-up {made_up.description}.")
 
 
-def _samples(request: Request, given: Input | None, to_fit: bool) -> "MadeUp":
+def samples_for(request: Request, given: Input | None, to_fit: bool) -> "MadeUp":
     from tflite_quantizer.made_up.samples import make_up  # Runs that make none skip its imports.
 
     def quick() -> Model:

@@ -12,9 +12,20 @@ import pytest
 from builder import Graph, fb
 from rewrite_models import inputs_for, quality
 from runtimes import LITERT, MICRO, MODELS
+from transformer_models import TOKENS, language_model
 
-from tflite_quantizer import AccuracyError, DataError, Quantizer, QuantizerError, Recorder, Result
+from tflite_quantizer import (
+    AccuracyError,
+    DataError,
+    Quantizer,
+    QuantizerError,
+    Recorder,
+    Result,
+    export,
+)
+from tflite_quantizer.auto import search
 from tflite_quantizer.cli import main
+from tflite_quantizer.execution.timing import Timing
 
 DIGITS = (MODELS / "digits.tflite").read_bytes()
 SAMPLES, UNSEEN = (
@@ -177,3 +188,69 @@ def test_trials_that_overflow_end_neither_the_search_nor_its_report():
     broken = replace(result.score.outputs[0], kl=np.inf)
     trial = replace(result.trials[0], score=replace(result.score, outputs=(broken,)))
     assert replace(result._trials, all=(trial,)).to_json()["trials"][0]["kl"] is None
+
+
+@pytest.mark.parametrize("name", ["int4", "int8"])
+def test_the_best_recipes_are_among_the_candidates(name):
+    named = Quantizer(DIGITS).quantize(name, calibration=SAMPLES)
+    found = searched(max_size=named.size)
+    assert name in [trial.label for trial in found.trials]
+    assert quality(DIGITS, found.to_bytes(), UNSEEN) > quality(DIGITS, named.to_bytes(), UNSEEN) - 1
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_transformer_is_searched_with_rotation_on_integer_kernels(is_large, monkeypatch):
+    monkeypatch.setattr(search, "LARGE_MACS", 0 if is_large else 10**10)
+    model, ids = language_model(), np.random.default_rng(0).integers(0, 256, (64, 1, TOKENS))
+    quantizer = Quantizer(model)
+    low, high = (quantizer.quantize(name, calibration=ids[:48]) for name in ("int4", "int8"))
+    result = quantizer.auto(ids[:48], max_size=(low.size + high.size) // 2)
+    forms = [d.form for d in result.plan.decisions if d.form and not d.form.is_float16]
+    assert any("HADAMARD" in form.algorithm and form.bits == 8 for form in forms)
+    assert all(form.mode == "dynamic" for form in forms) and result.size > 1.1 * low.size
+    assert result.compare(ids[48:]).score.kl < 0.6 * low.compare(ids[48:]).score.kl
+    assert quantizer.quantize(result.recipe, calibration=ids[:48]).to_bytes() == result.to_bytes()
+    assert ("int8" in [trial.label for trial in result.trials]) != is_large
+
+
+def test_a_limit_on_time_rules_slow_models_out(monkeypatch):
+    def timing(source, quantized, *_):
+        is_static = any(op.kind == "QUANTIZE" for op in quantized.ops())
+        return Timing(0.5 if is_static else 1, 1)
+
+    monkeypatch.setattr(search, "timing", timing)
+    assert Quantizer(DIGITS).auto(SAMPLES, max_latency=0.6).plan.is_static
+    assert not Quantizer(DIGITS).auto(SAMPLES, max_latency=1.1).plan.is_static
+    with pytest.raises(AccuracyError, match=r"the quickest model has .* 0\.50 of float's time"):
+        Quantizer(DIGITS).auto(SAMPLES, max_latency=0.1)
+    with pytest.raises(QuantizerError, match="max_latency is for CPUs"):
+        Quantizer(DIGITS, "micro").auto(SAMPLES, max_latency=0.5)
+
+
+def test_a_limit_on_the_arena_holds_for_the_export(tmp_path):
+    def arena(result, name):
+        return export(result.to_bytes(), tmp_path / name).arena_bytes
+
+    roomy = arena(Quantizer(DIGITS, "micro").auto(SAMPLES, max_size="1MB"), "roomy")
+    result = Quantizer(DIGITS, "micro").auto(SAMPLES, max_arena=roomy - 1000)
+    assert arena(result, "tight") <= roomy - 1000 and "Arena: " in result.summary()
+    with pytest.raises(QuantizerError, match="max_arena is for TFLite Micro"):
+        Quantizer(DIGITS).auto(SAMPLES, max_arena="64kB")
+
+
+def test_a_floor_on_accuracy_takes_labels():
+    result = Quantizer(DIGITS).auto(MODELS / "digits.calib.npz", min_accuracy=0.95)
+    assert result.compare(MODELS / "digits.eval.npz").score.accuracy > 0.93 and result.size < 30_000
+    with pytest.raises(QuantizerError, match=r"--min-accuracy .* needs `labels`"):
+        Quantizer(DIGITS).auto(SAMPLES, min_accuracy=0.95)
+
+
+def test_a_budget_needs_no_samples(tmp_path, capsys):
+    output = tmp_path / "small.tflite"
+    assert (
+        main(["auto", str(MODELS / "digits.tflite"), "--max-size", "28kB", "-o", str(output)]) == 0
+    )
+    assert "made-up samples" in capsys.readouterr().out and output.stat().st_size <= 28_000
+    assert quality(DIGITS, output.read_bytes(), UNSEEN) > 18
+    with pytest.raises(DataError, match="a quality floor needs sample inputs"):
+        Quantizer(DIGITS).auto(min_sqnr=20)

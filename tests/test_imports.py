@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = """
     version utils algorithms recipes ops recipe targets source data execution language calibration
     planning made_up transformer passes comparison refusal pipeline attempts mending checked
-    unsampled best result sections auto packs firmware api cli __main__
+    unsampled best result sections firmware auto packs api cli __main__
 """.split()  # noqa: SIM905
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts)

@@ -241,6 +241,8 @@ TABLES = {
     "quoted": '"a, x", b, c\n"1.5", -2, "1,200"\n0.25, 4, 7\n',
     "pandas": ",0,1,2\n0,1.5,-2,1200\n1,0.25,4,7\n",
     "numpy": "# a b c\n1.5e+00 -2 1200\n0.25 4 7\n",
+    "units": "a,b,c,label\ncm,cm,g,\n1.5,-2,1200,\n0.25,4,7,\n",
+    "remarks": "a,b,c,Label,Remarks\n1.5,-2,1200,0,fine\n0.25,4,7,1,\n",
     "joined": "a,b,c\n1.5,-2,1200\na,b,c\n0.25,4,7\n",
 }
 
@@ -252,11 +254,11 @@ def test_tables_as_people_save_them(kind, tmp_path):
 
 
 def test_labels_in_tables_and_arrays(tmp_path):
-    (path := tmp_path / "rows.csv").write_text("a,Y,b,c\n1,dog,2,3\n4,cat,5,6\n")
+    (path := tmp_path / "rows.csv").write_text("a,Y,b,c\n1,dog,2,3\n4,cat,5,6\n7,Cat ,8,9\n")
     model = taking(1, 3, classes=2)
     with pytest.raises(DataError, match="if 'Y' holds labels, pass --labels 'Y'"):
         arrays(model, path)
-    assert labels(model, path, labels="y") == [1, 0]
+    assert labels(model, path, labels="y") == [1, 0, 0]
     path.write_text("1,2,3,1\n4,5,6,0\n")
     assert labels(model, path, labels=4) == [1, 0]
     data = {"X": np.ones((2, 3)), "y": [1, 0]}
@@ -339,3 +341,11 @@ def test_a_stream_calibrates_its_state_and_compares_on_each_models_own():
         compare(streaming(), streaming(decay=0.88), d).sqnr_db for d in (given, SIGNAL)
     )
     assert own < one_step - 6
+
+
+def test_the_check_runs_a_stream_on_the_models_own_state():
+    model, signal = streaming(decay=0.99), np.random.default_rng(1).standard_normal((64, 1, 32))
+    signal[:] += 1  # A steady part, whose errors add up.
+    result = Quantizer(model).quantize("weight_only_wi4_afp32", calibration=signal, exact=True)
+    own = result.compare(signal).score.outputs[1].sqnr_db
+    assert result.plan.check.sqnr_db == pytest.approx(own, abs=1)

@@ -317,7 +317,7 @@ def test_the_check_and_auto_go_by_the_logits_and_not_by_the_caches():
         compare(model, stepper(*errors, 12), samples, layer_samples=0).score
         for errors in ((0.01, 0), (0.01, 3), (0.02, 0))
     ]
-    fine, idle, live = map(Goal.of("1MB").error, scores)
+    fine, idle, live = map(Goal.of("1MB", None, None).error, scores)
     assert idle == fine > 0 and live == pytest.approx(4 * fine, rel=0.05)
 
 

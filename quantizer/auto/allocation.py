@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -30,11 +30,13 @@ class Upgrade:
 class Ladder:
     """Upgrades from each layer's smallest form to its best, sorted by error removed per byte."""
 
-    def __init__(self, sensitivity: Mapping[WeightGroup, float], fast_only: bool) -> None:
+    def __init__(
+        self, sensitivity: Mapping[WeightGroup, float], is_allowed: Callable[[Option], bool]
+    ) -> None:
         self.bottom: Allocation = {}
         self.upgrades: list[Upgrade] = []
         for layer, weight in sensitivity.items():
-            options = [option for option in layer.options if option.is_fast or not fast_only]
+            options = list(filter(is_allowed, layer.options)) or [*layer.options[:1]]
             current = self.bottom[layer] = min(options, key=lambda o: (o.nbytes, o.noise))
             # Along the lower convex hull, so that each upgrade pays less than the one before.
             while steps := [

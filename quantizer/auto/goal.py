@@ -1,19 +1,24 @@
 """What a search is for."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 
+from tflite_quantizer.comparison.trials import Trial
 from tflite_quantizer.execution.evaluator import Score
 from tflite_quantizer.execution.gates import lacking, missed, read_gates
 from tflite_quantizer.utils.decibels import MAX_DB
 from tflite_quantizer.utils.errors import QuantizerError
 
+Size = int | float | str
+
 MAX_ERROR = 1e6  # Stands for NaN, which would not sort.
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
-def parse_size(size: int | float | str) -> int:
+def parse_size(size: Size) -> int:
     """Bytes, from a number or from text such as "80MB". 1 MB is 10^6 bytes."""
     match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d\d?)?|\.\d+)\s*([kmg]i?)?b?\s*", str(size).lower())
     if not match or not float(match[1]):
@@ -23,17 +28,37 @@ def parse_size(size: int | float | str) -> int:
 
 @dataclass(frozen=True)
 class Goal:
-    """The most accurate model within `max_size`, or with a floor the smallest that clears it."""
+    """The most accurate model within the budgets, or with a floor the smallest that clears it."""
 
     max_size: int | None
     floors: Mapping[str, float]
+    max_latency: float | None = None  # As a share of the float model's time.
+    max_arena: int | None = None
 
     @classmethod
-    def of(cls, max_size: int | float | str | None, **floors: float | None) -> "Goal":
+    def of(
+        cls,
+        max_size: Size | None,
+        max_latency: float | None,
+        max_arena: Size | None,
+        **floors: float | None,
+    ) -> "Goal":
         given = read_gates(**floors)
-        if max_size is None and not given:
-            raise QuantizerError(f"auto needs a goal: max_size, or one of {', '.join(floors)}")
-        return cls(None if max_size is None else parse_size(max_size), given)
+        if not given and (max_size, max_latency, max_arena) == (None, None, None):
+            names = ", ".join(["max_latency", "max_arena", *floors])
+            raise QuantizerError(f"auto needs a goal: max_size, or one of {names}")
+        if max_latency is not None and not (isinstance(max_latency, Real) and max_latency > 0):
+            raise QuantizerError("max_latency is a share of the float model's time, such as 0.7")
+        size, arena = (None if own is None else parse_size(own) for own in (max_size, max_arena))
+        return cls(size, given, max_latency, arena)
+
+    def affords(self, trial: Trial) -> bool:
+        is_quick = trial.latency is None or trial.latency <= (self.max_latency or math.inf)
+        return (
+            self.fits(trial.size)
+            and is_quick
+            and (trial.arena or 0) <= (self.max_arena or math.inf)
+        )
 
     def fits(self, size: int) -> bool:
         return self.max_size is None or size <= self.max_size

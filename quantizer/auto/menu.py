@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,6 +23,7 @@ SEARCHED = "MSE"
 # The share of a layer's noise assumed to remain after GPTQ; lower favours narrow forms. A rough
 # estimate, with no measurement recorded.
 FITTING_GAIN = 0.4
+FREQUENT_GAIN = 0.6  # The same for a vocabulary whose frequent tokens keep 8 bits, from SmolLM2's.
 FLOAT16_NOISE = 2.0**-22 / 12 * 4  # step² / 12, for float16's relative step of at most 2^-10.
 SAMPLED_ROWS = 64  # Rows quantized to estimate noise: more are steadier and slower. Not tuned.
 PROBE = Form("weight_only", 8, symmetric=False)  # So that it moves weights that came as int8 too.
@@ -53,6 +54,10 @@ class Option:
     noise: float  # In the layer's output, relative to that of `PROBE`.
     is_fast: bool = True
 
+    @property
+    def is_integer(self) -> bool:
+        return bool(self.form and not self.form.is_float16)
+
 
 @dataclass(frozen=True, eq=False)
 class WeightGroup:
@@ -68,14 +73,17 @@ class WeightGroup:
 
 
 def find_layers(
-    plan: Plan, observed: Mapping[Tensor, Observed], is_static: bool
+    plan: Plan, observed: Mapping[Tensor, Observed], is_static: bool, rotated: Mapping[Op, Form]
 ) -> list[WeightGroup]:
-    """The weight groups that have a choice of forms. `plan` must list every op with weights."""
+    """The weight groups that have a choice of forms. `plan` must list every op with weights.
+    `rotated` has the forms of the ops that `int4` would rotate."""
     decisions = [d for d in plan.decisions if d.weights]
     if not is_static:
         decisions = [d for d in decisions if not d.weights[0].constant.origin.quantization]
     keyed = ((d, [d.scope, *(weight.constant.storage for weight in d.weights)]) for d in decisions)
-    layers = (_layer(group, plan.target, observed, is_static) for group in connected(keyed))
+    layers = (
+        _layer(group, plan.target, observed, is_static, rotated) for group in connected(keyed)
+    )
     return list(filter(None, layers))
 
 
@@ -84,6 +92,7 @@ def _layer(
     target: Target,
     observed: Mapping[Tensor, Observed],
     is_static: bool,
+    rotated: Mapping[Op, Form],
 ) -> WeightGroup | None:
     weights = list({w.constant.storage: w for d in decisions for w in d.weights}.values())
     main = max(decisions, key=lambda d: (bool(source_of(d)), d.weights[0].constant.size))
@@ -98,8 +107,24 @@ def _layer(
         )
         if nbytes < stored or form.activations:
             with suppress(WeightError):  # Block scales are float16, which some weights exceed.
-                options.append(Option(form, nbytes, meter.noise(form) / probe_noise, not is_slow))
+                option = Option(form, nbytes, meter.noise(form) / probe_noise, not is_slow)
+                like = rotated.get(main.op)
+                options += _rotating(option, main, like, target) if like else [option]
     return WeightGroup(tuple(decisions), tuple(options), probe_noise) if len(options) > 1 else None
+
+
+def _rotating(option: Option, main: Decision, like: Form, target: Target) -> list[Option]:
+    """The option with the rotation of `like`, under which a dynamic kernel is as good as any."""
+    if not option.form or option.form.is_float16:
+        return [option]
+    form = replace(option.form, mode="dynamic", algorithm=like.algorithm, options=like.options)
+    if form.block == PER_TENSOR or forms.obstacle(main.op, main.weights, form, target):
+        return []
+    weight, option = main.weights[0], replace(option, form=form)
+    if share := replace(main, form=form).int8_rows / weight.channels:
+        more = round(share * (weight.nbytes(PROBE) - option.nbytes))
+        option = replace(option, nbytes=option.nbytes + more, noise=FREQUENT_GAIN * option.noise)
+    return [option]
 
 
 def _allowed(decisions: Sequence[Decision], target: Target, is_static: bool) -> Iterator[Form]:

@@ -16,8 +16,9 @@ from tflite_quantizer.result import Quantized, Result
 from tflite_quantizer.sections import float_ends, quantize_sections
 from tflite_quantizer.source import Input, ModelSection
 from tflite_quantizer.targets.profile import Target
+from tflite_quantizer.unsampled import GIVE_SAMPLES, samples_for
 from tflite_quantizer.utils import text
-from tflite_quantizer.utils.errors import AccuracyError, NothingToDoError
+from tflite_quantizer.utils.errors import AccuracyError, DataError, NothingToDoError, QuantizerError
 from tflite_quantizer.utils.modelfile.writer import lay_out
 from tflite_quantizer.utils.system.progress import Progress
 
@@ -31,6 +32,15 @@ def auto(
     goal: Goal,
     metric: Metric | None,
 ) -> Result:
+    if goal.max_latency and not target.costs:
+        raise QuantizerError(
+            f"max_latency is for CPUs, since nothing here tells the time on {target.name}"
+        )
+    if goal.max_arena and target.runtime != "micro":
+        raise QuantizerError(
+            "max_arena is for TFLite Micro; pass --target micro (target= in Python)"
+        )
+    calibrations = calibrations or _made_up(given, target, io, goal)
     main = max(calibrations, key=lambda section: section.source.size)
     int8 = (Rule.static() if target.is_static_only else Rule.dynamic(),)
     models: dict[ModelSection, Quantized] = {}
@@ -50,8 +60,27 @@ def auto(
     except AccuracyError as error:
         raise AccuracyError(f"{error}{remark}") from None
     recipes = {section.type: int8 for section in models} | {main.type: trial.rules}
-    trials = Trials(main, tuple(search.done()), trial, search.held_out, goal.uses_kl(trial.score))
+    trials = Trials(
+        main,
+        tuple(search.done()),
+        trial,
+        search.held_out,
+        goal.uses_kl(trial.score),
+        bool(calibrations[main].made_up),
+    )
     return Result(given, models | {main: quantized}, recipes, None, trials)
+
+
+def _made_up(given: Input, target: Target, io: Io, goal: Goal) -> dict[ModelSection, Calibration]:
+    """They can tell which layers matter, and not what a model's figures on real inputs will be."""
+    if goal.floors or target.is_static_only or io.has_integers:
+        what = "a quality floor needs" if goal.floors else "integer activations need"
+        raise DataError(f"{what} sample inputs: {GIVE_SAMPLES}")
+    main = max(given.sections, key=lambda section: section.source.size)
+    made_up = samples_for(Request(main.source, target, ()), given, to_fit=True)
+    if made_up.is_noise:
+        raise DataError(f"nothing tells what this model's inputs look like: {GIVE_SAMPLES}")
+    return {main: Calibration(main.source, (), made_up.calls, made_up.description)}
 
 
 def _room_for(

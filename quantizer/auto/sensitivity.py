@@ -15,7 +15,6 @@ from tflite_quantizer.utils.grouping import connected
 from tflite_quantizer.utils.system.progress import Progress
 
 # Round figures, not tuned.
-MAX_PROBES = 64  # More runs tell more layers apart, and take longer.
 ROLE_DEPTH = 3  # A layer's role is judged by the kinds of this many ops after it.
 # No layer's sensitivity is taken as less than this share of the median, since an output that is an
 # index can hide a probe's noise.
@@ -23,10 +22,14 @@ MIN_GAIN_SHARE = 0.02
 
 
 def sensitivities(
-    layers: Sequence[WeightGroup], model: Model, probe: Callable[[Sequence[WeightGroup]], float]
+    layers: Sequence[WeightGroup],
+    model: Model,
+    probe: Callable[[Sequence[WeightGroup]], float],
+    most: int,
 ) -> dict[WeightGroup, float]:
-    """The output error of each layer in the form `PROBE`. `probe` measures it for several."""
-    bundles = _bundles(layers, model)
+    """The output error of each layer in the form `PROBE`. `probe` measures it for several, and
+    is called at `most` so often."""
+    bundles = _bundles(layers, model, most)
     gains = []
     with Progress("Probing", len(bundles), share=0.2) as progress:
         for bundle in bundles:
@@ -40,7 +43,7 @@ def sensitivities(
     }
 
 
-def _bundles(layers: Sequence[WeightGroup], model: Model) -> list[Sequence[WeightGroup]]:
+def _bundles(layers: Sequence[WeightGroup], model: Model, most: int) -> list[Sequence[WeightGroup]]:
     users = GraphIndex(*model.subgraphs).users
 
     def role(layer: WeightGroup) -> Hashable:
@@ -51,14 +54,14 @@ def _bundles(layers: Sequence[WeightGroup], model: Model) -> list[Sequence[Weigh
         return layer.ops[0].kind, layer.decisions[0].weights[0].constant.shape, *after
 
     bundles: list[Sequence[WeightGroup]] = [*connected((layer, [role(layer)]) for layer in layers)]
-    if len(bundles) > MAX_PROBES:
+    if len(bundles) > most:
         bundles = [*connected((layer, [layer.ops[0].kind]) for layer in layers)]
 
     def stake(bundle: Sequence[WeightGroup]) -> float:
         """Roughly what there is to gain by telling its layers apart."""
         return (len(bundle) - 1) * math.sqrt(sum(layer.options[0].nbytes for layer in bundle))
 
-    while len(bundles) < min(MAX_PROBES, len(layers)):
+    while len(bundles) < min(most, len(layers)):
         bundles.remove(largest := max(bundles, key=stake))
         bundles += [largest[: len(largest) // 2], largest[len(largest) // 2 :]]
     return bundles

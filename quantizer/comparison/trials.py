@@ -22,6 +22,13 @@ class Trial:
     size: int
     score: Score  # On the held-out samples.
     is_safe: bool  # Whether each part of those clears the floors too.
+    latency: float | None = None  # As a share of float's. This and the arena only if the goal asks.
+    arena: int | None = None
+
+    def costs(self) -> str:
+        time = f", {self.latency:.2f} of float's time" if self.latency is not None else ""
+        arena = f", an arena of {self.arena:,} bytes" if self.arena is not None else ""
+        return f"{text.size(self.size)} ({self.size:,} bytes){time}{arena}"
 
 
 @dataclass(frozen=True)
@@ -31,15 +38,28 @@ class Trials:
     chosen: Trial
     held_out: Sequence[Call]
     uses_kl: bool
+    is_made_up: bool = False
 
     def summary(self) -> str:
-        samples = text.count(len(self.held_out), "held-out sample")
+        samples = text.count(
+            len(self.held_out), "made-up sample" if self.is_made_up else "held-out sample"
+        )
         tried = text.count(len(self.all), "recipe")
         score = self.chosen.score
-        return f"Best of {tried}: {score.describe()} on {samples}. {verdict(score.quality_db)[1]}."
+        arena = f"\nArena: {self.chosen.arena:,} bytes." if self.chosen.arena else ""
+        figures = f"{score.describe()} on {samples}. {verdict(score.quality_db)[1]}"
+        return f"Best of {tried}: {figures}.{arena}"
 
     def to_json(self) -> dict[str, Any]:
-        trials = [{"label": t.label, "bytes": t.size, **_figures(t.score)} for t in self.all]
+        trials = [
+            {
+                "label": t.label,
+                "bytes": t.size,
+                **finite({"latency": t.latency, "arena": t.arena}),
+                **_figures(t.score),
+            }
+            for t in self.all
+        ]
         score = self.chosen.score
         return {**_figures(score), **verdict_json(score.findings), "trials": trials}
 
@@ -52,4 +72,9 @@ class Trials:
 
 
 def _figures(score: Score) -> dict[str, float | None]:
-    return finite({name: getattr(score, name) for name in ("sqnr_db", "kl", "agreement", "metric")})
+    return finite(
+        {
+            name: getattr(score, name)
+            for name in ("sqnr_db", "kl", "agreement", "accuracy", "metric")
+        }
+    )

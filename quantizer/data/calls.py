@@ -54,6 +54,7 @@ class Call:
     passage: int | None = None  # The number of the text that it is of. Such calls stay together.
     # In a stream: the inputs that hold outputs of the call before, each with that output's number.
     carried: tuple[tuple[int, int], ...] = ()
+    number: int = 0  # Among the samples of its signature, which tells what the call before is.
     # Calls that enter another signature near its end, for fitting the weights that only it has.
     shortcuts: "tuple[Call, ...]" = ()
 

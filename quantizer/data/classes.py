@@ -1,6 +1,7 @@
 """From the names of classes, as subfolders or table cells have them, to a model's numbers."""
 
 import io
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
@@ -22,11 +23,13 @@ def class_numbers(names: Collection[str], model: Model, entry: Signature) -> dic
             return {name: listed.index(_plain(name)) for name in names}
     if all(name.isdecimal() and int(name[:12]) < max(counts, default=0) for name in names):
         return {name: int(name) for name in names}
-    return {name: at for at, name in enumerate(sorted(names))} if len(names) in counts else {}
+    spellings = {_plain(name): name for name in sorted(names, reverse=True)}
+    ordered = sorted(spellings, key=spellings.__getitem__)
+    return {name: ordered.index(_plain(name)) for name in names} if len(ordered) in counts else {}
 
 
 def _plain(name: str) -> str:
-    return name.strip().casefold().replace("_", " ")
+    return unicodedata.normalize("NFKC", name).strip().casefold().replace("_", " ")
 
 
 def _label_lists(model: Model) -> Iterator[list[str]]:

@@ -34,6 +34,7 @@ from tflite_quantizer.utils.text import quoted
 LABELS = "labels"
 MEDIA = {"photos": images, "sounds": audio}
 MAX_MEDIA = 1000  # Samples from photos or sounds, unless more are asked for. Each waits on disk.
+MIN_STREAM = 64  # Steps from one sound, so that a state has time to settle.
 
 DataLike = StrPath | Array | Mapping[str, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
 Given = Array | StoredArray
@@ -170,10 +171,13 @@ class _Reader:
                 ):
                     if (room := most + start - self.counts[entry.key]) <= 0:
                         break
-                    if not is_stream:  # A long sound leaves room for the other files.
-                        share = max(room // max(len(chosen) - done, 1), 1)
+                    share = max(
+                        room // max(len(chosen) - done, 1), 1
+                    )  # The other files get theirs.
+                    if is_stream:
+                        values = values[: min(max(share, MIN_STREAM), room)]
+                    else:
                         values = values[spread_over(range(len(values)), share)]
-                    values = values[:room]
                     labels = [[classes[f.label] for f in used]] * len(values) if classes else None
                     with _naming(used[0].path):
                         self._add({name: values}, labels, [entry], stacked=True)
@@ -330,7 +334,9 @@ class _Reader:
             # An array of several samples is a stream of its own. Single samples make one together.
             goes_on = number or (count == 1 and self.streaming.get(entry) == states)
             carried = tuple(states.items()) if goes_on else ()
-            self.calls.append(Call(entry, feeds, label, sizes, carried=carried))
+            self.calls.append(
+                Call(entry, feeds, label, sizes, carried=carried, number=self.counts[entry.key])
+            )
             self.streaming |= {entry: states} if states else {}
             self.counts[entry.key] += 1
 

@@ -46,6 +46,10 @@ class Sheet:
             if line >= self.first_line and not is_repeat:  # Joined files repeat their header.
                 yield line, own
 
+    def holds_numbers(self, column: int) -> bool:
+        some = (cells[column] for _, cells in islice(self.rows(), HEAD))
+        return any(_number(cell, self.decimal_mark) is not None for cell in some)
+
     def number(self, cell: str, line: int, column: str) -> float:
         if (value := _number(cell, self.decimal_mark)) is None:
             what = f"holds {quoted(cell)}, which is no number" if cell else "is empty"
@@ -101,10 +105,11 @@ def read_sheet(path: Path) -> Sheet:
         and numbered == list(map(str, range(len(numbered))))
         and len(numbered) > max(2, width - 3)
     )
-    body, header = head[first:], head[first - 1][1] if first else []
-    width = _width(body)
+    width = _width(body := head[first:])
     filled = sorted({at for _, cells in body for at, cell in enumerate(cells[:width]) if cell})
-    if 2 * sum(map(bool, header)) <= len(filled):  # That was a title.
+    # Titles are narrower than a header, and units come below it.
+    header = next((c for _, c in head[:first] if 2 * sum(map(bool, c)) > len(filled)), None)
+    if header is None:
         names = {at: str(number) for number, at in enumerate(filled, 1)}
     else:
         names = {at: name.lstrip("# ") for at, name in enumerate(header) if name}

@@ -33,7 +33,12 @@ def read(
     label = next(
         (places[n] for n in (labels and labels.casefold(), *LABEL_COLUMNS) if n in places), None
     )
-    columns = _columns(names, [at for at in range(len(names)) if at != label], inputs)
+    free = [at for at in range(len(names)) if at != label]
+    if label is not None and len(free) != inputs[0][1].size:  # Then other words are only remarks.
+        free = list(filter(sheet.holds_numbers, free))
+    columns = _columns(names, free, inputs)
+    if label is not None and not any(cells[label] for _, cells in sheet.rows()):
+        label = None
     length = inputs[0][1].size // len(columns[0])
     classes = {} if label is None else _classes(sheet, label, model, entry)
     rows = sheet.rows()
@@ -88,15 +93,12 @@ def _columns(
 
 def _classes(sheet: Sheet, column: int, model: Model, entry: Signature) -> dict[str, int]:
     """Empty if the labels are numbers."""
-    line, first = next(sheet.rows())
-    try:
-        sheet.number(first[column], line, "")
-    except DataError:
-        names = {cells[column] for _, cells in sheet.rows()}
-        if numbers := class_numbers(names, model, entry):
-            return numbers
-        raise DataError(
-            f"its {len(names)} labels, such as {quoted(min(names))}, are not the model's classes; "
-            "give the numbers of the classes"
-        ) from None
-    return {}
+    if sheet.holds_numbers(column):
+        return {}
+    names = {cells[column] for _, cells in sheet.rows()}
+    if numbers := class_numbers(names, model, entry):
+        return numbers
+    raise DataError(
+        f"its {len(names)} labels, such as {quoted(min(names))}, are not the model's classes; "
+        "give the numbers of the classes"
+    )

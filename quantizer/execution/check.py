@@ -29,6 +29,7 @@ from tflite_quantizer.utils.system.spool import Spool
 MIN_SAMPLES, MAX_SAMPLES = 8, 128
 MACS_TO_SPEND, VALUES_TO_SPEND, MICRO_MACS_TO_SPEND = 10**10, 10**7, 10**9
 INT16_COST = 30  # Measured: LiteRT's int16 kernels take 20 to 35 times as long as float.
+STREAM_STEPS = 64
 FEW_MADE_UP = 20  # So few were made up for the check, which takes them all.
 MIN_UNSEEN = 4  # Figures from fewer samples are mostly chance, so then all samples count.
 SPARE_DB = 5.0  # Retries cost speed, so an SQNR that is close may have a quality this much lower.
@@ -113,6 +114,11 @@ def affordable(
         values = len(entries) * sum(tensor.size for _, tensor in own[0].entry.outputs)
         count = min(MACS_TO_SPEND // max(cost, 1), VALUES_TO_SPEND // max(values, 1))
         count = min(max(count, least), most)
+        if any(call.carried for call in own):  # Errors in a state add up over many steps.
+            length = min(count, STREAM_STEPS)
+            starts = spread_over(range(0, max(len(own) - length, 0) + 1, length), count // length)
+            chosen.update(id(call) for start in starts for call in own[start : start + length])
+            continue
         held_out = spread_over([call for call in own if call.is_held_out], count)
         largest = sorted(own, key=lambda call: -call.peak)[: count // 8]
         others = spread_over([call for call in own if not call.is_held_out], count)
@@ -189,7 +195,8 @@ class Checker:
         """On the first `count` calls."""
         assert self._evaluator is not None
         count = min(count, len(self.calls))
-        subsets = [unseen] if MIN_UNSEEN <= len(unseen) < count else []
+        is_stream = any(call.carried for call in self.calls)  # Its steps are much alike.
+        subsets = [unseen] if MIN_UNSEEN * (1 + 3 * is_stream) <= len(unseen) < count else []
         with log.step("check") as outcome:
             try:
                 first = (lambda m, calls: run(m, calls[:count])) if run else None

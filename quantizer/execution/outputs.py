@@ -61,10 +61,9 @@ def _whole(
     calls: Sequence[Call],
     feeds: Iterable[Sequence[Array]],
     seconds: list[float],
-    carries: bool = False,
 ) -> Outputs:
-    """Appends the time of each call to `seconds`. With `carries`, streams keep their state."""
-    last: dict[str | None, list[Array]] = {}
+    """Appends the time of each call to `seconds`. Streams run on the model's own state."""
+    last: dict[str | None, tuple[int, list[Array]]] = {}
     with Progress("Running", len(calls), RUN_SHARE) as progress:
         for number, (call, values) in enumerate(zip(calls, feeds, strict=True)):
             entry, graph = call.entry, model.subgraphs[call.entry.subgraph]
@@ -73,8 +72,9 @@ def _whole(
             has_names = entry.key and isinstance(runner, Runner)
             order = (inputs, outputs) if has_names else (graph.inputs, graph.outputs)
             given = dict(zip(inputs, values, strict=True))
-            for at, index in call.carried if carries and entry.key in last else ():
-                given[inputs[at]] = from_real(last[entry.key][index], inputs[at])
+            before, earlier = last.get(entry.key, (None, []))
+            for at, index in call.carried if before == call.number - 1 else ():
+                given[inputs[at]] = from_real(earlier[index], inputs[at])
             start = time.perf_counter()
             try:
                 results = runner.run(entry, [given[tensor] for tensor in order[0]])
@@ -82,8 +82,8 @@ def _whole(
                 raise RunError(f"sample {number}: {error}") from None
             seconds.append(time.perf_counter() - start)
             made = dict(zip(order[1], results, strict=True))
-            last[entry.key] = [to_real(made[tensor], tensor) for tensor in outputs]
-            yield from ((number, at, values) for at, values in enumerate(last[entry.key]))
+            last[entry.key] = call.number, [to_real(made[tensor], tensor) for tensor in outputs]
+            yield from ((number, at, values) for at, values in enumerate(last[entry.key][1]))
             progress.advance()
 
 
@@ -99,9 +99,7 @@ def with_states(model: Model, calls: Sequence[Call]) -> list[Call]:
     if not any(call.carried for call in calls):
         return list(calls)
     filled, spool, last = list(calls), Spool(), dict[tuple[str | None, int], Array]()
-    for number, index, values in _whole(
-        Runner(model), model, calls, map(Call.load, calls), [], True
-    ):
+    for number, index, values in _whole(Runner(model), model, calls, map(Call.load, calls), []):
         if not index:  # All of `last` is still of earlier calls.
             call, feeds = calls[number], list(calls[number].feeds)
             for at, source in call.carried:
@@ -178,7 +176,7 @@ class TimedRun:
     def __call__(self, model: Model, calls: Sequence[Call]) -> Outputs:
         own, seconds = fitted_to(model, calls), list[float]()
         runner = Runner(self._file if self._file and own is model else own)
-        yield from _whole(runner, model, calls, map(Call.load, calls), seconds, carries=True)
+        yield from _whole(runner, model, calls, map(Call.load, calls), seconds)
         if hasattr(self, "speed"):
             return
         ops, left = own.subgraphs[0].ops, runner.builtin_ops()

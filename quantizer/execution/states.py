@@ -88,7 +88,7 @@ def next_steps(
             if call.passage is None
             else (c for c in rest if c.passage == call.passage)
         )
-        for later in followers:
+        for later in (own for own in followers if not own.carried):  # A stream shows it by itself.
             routes = {
                 at: index
                 for index, (_, output) in enumerate(call.entry.outputs)
@@ -111,7 +111,6 @@ def continued(steps: Sequence[Step], outputs: Stored) -> list[Call]:
     return [
         replace(
             later,
-            carried=(),
             feeds=tuple(
                 outputs.get((number, routes.get(at, -1)), feed)
                 for at, feed in enumerate(later.feeds)

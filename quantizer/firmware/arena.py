@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tflite_quantizer.execution.runtime import MicroRunner
+from tflite_quantizer.execution.runtime import MicroRunner, micro_runtime
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.utils.graph.codes import Array, scale_count
 from tflite_quantizer.utils.graph.ir import Model, Subgraph, Tensor
@@ -22,6 +22,11 @@ BYTES_FOR_MODEL, BYTES_FOR_TENSOR, BYTES_FOR_OP, BYTES_FOR_CHANNEL = 1536, 40, 2
 
 def aligned(nbytes: float) -> int:
     return -(-int(nbytes) // ALIGNMENT) * ALIGNMENT
+
+
+def needed(content: bytes, model: Model) -> int:
+    can_run = micro_runtime() is not None and not any(op.custom_code for op in model.ops())
+    return measured(content, model) if can_run else estimated(model)
 
 
 def measured(content: bytes, model: Model) -> int:

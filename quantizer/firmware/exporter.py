@@ -3,7 +3,6 @@
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -24,7 +23,7 @@ from tflite_quantizer.utils.graph.ir import Model
 from tflite_quantizer.utils.modelfile.metadata import OFFLINE_PLAN
 from tflite_quantizer.utils.modelfile.writer import lay_out
 from tflite_quantizer.utils.system.child import arrays_from_child
-from tflite_quantizer.utils.system.files import StrPath, as_path, atomic_output, check_output
+from tflite_quantizer.utils.system.files import StrPath, as_path, atomic_texts, check_output
 from tflite_quantizer.utils.text import quoted
 
 FIRMWARE_TARGET = "micro"
@@ -54,11 +53,8 @@ def export(
     files = {folder / file: text for file, text in firmware.files().items()}
     for path in files:
         check_output(path, overwrite, source.paths)
-    with ExitStack() as stack:  # No file takes its name before all are written.
-        for path, text in files.items():
-            file = stack.enter_context(atomic_output(path, overwrite))
-            file.write(text.encode())
-            file.flush()
+    with atomic_texts(files, overwrite):
+        pass
     for doubt in doubts:
         warnings.warn(doubt, QuantizerWarning, stacklevel=2)
     sizes = len(firmware.content), firmware.arena_bytes

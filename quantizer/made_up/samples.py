@@ -66,6 +66,10 @@ class MadeUp:
     description: str
     warnings: tuple[str, ...] = ()
 
+    @property
+    def is_noise(self) -> bool:
+        return "noise" in self.kinds or not self.kinds
+
 
 def make_up(model: Model, given: Input | None, quick: Callable[[], Model] | None) -> MadeUp:
     """To fit on if there is `quick`, which gives a smaller copy of the model to write text with."""

@@ -3,8 +3,8 @@
 import errno
 import json
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -94,6 +94,17 @@ def atomic_output(
     finally:
         with suppress(OSError):
             unfinished.unlink()
+
+
+@contextmanager
+def atomic_texts(texts: Mapping[Path, str], overwrite: bool) -> Iterator[None]:
+    """No file takes its name before all are written and the block has ended."""
+    with ExitStack() as stack:
+        for path, text in texts.items():
+            file = stack.enter_context(atomic_output(path, overwrite))
+            file.write(text.encode(errors="backslashreplace"))
+            file.flush()
+        yield
 
 
 def read_json(
