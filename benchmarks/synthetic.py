@@ -133,10 +133,10 @@ def decoder(
     return net.connect(ids, x)
 
 
-def cnn(widths: Sequence[int], repeats: int) -> Network:
+def cnn(widths: Sequence[int], repeats: int, side: int = 16) -> Network:
     """For each width, blocks of a 3x3, a depthwise and a 1x1 convolution."""
     net, depth = Network(), 3
-    image = x = net.tensor("image", [1, 16, 16, depth])
+    image = x = net.tensor("image", [1, side, side, depth])
     dense = ("CONV_2D", fb.Conv2DOptionsT(fb.Padding.SAME, 1, 1))
     depthwise = ("DEPTHWISE_CONV_2D", fb.DepthwiseConv2DOptionsT(fb.Padding.SAME, 1, 1, 1))
     for block, width in enumerate(width for width in widths for _ in range(repeats)):
@@ -144,7 +144,7 @@ def cnn(widths: Sequence[int], repeats: int) -> Network:
         for layer, shape in enumerate(shapes):
             name, (kind, options) = f"block{block}/conv{layer}", depthwise if layer == 1 else dense
             constants = [net.weight(f"{name}/weights", shape), net.weight(f"{name}/bias", [width])]
-            x = net.op(kind, [x, *constants], name, [1, 16, 16, width], options)
+            x = net.op(kind, [x, *constants], name, [1, side, side, width], options)
         depth = width
     return net.connect(image, x)
 

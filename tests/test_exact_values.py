@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from accuracy_helpers import drawn, is_static, normal
 from builder import RELU, Graph, fb
-from runtimes import interpreter, sqnr, type_of
+from runtimes import assert_close, interpreter, sqnr, type_of
 from signal_helpers import (
     RUNTIMES,
     F,
@@ -260,3 +260,16 @@ def test_branches_that_samples_reached_are_quantized():
     result = planned(model, lambda rng: normal(1, 16, mean=4 * rng.integers(2))(rng))
     assert "UNREACHED_BRANCH" not in reasons(result)
     assert worst(model, result, normal(1, 16, mean=4)) > 25
+
+
+@pytest.mark.parametrize("target", ["cpu", "micro"])
+def test_positions_beyond_those_of_the_samples_stay_right(target):
+    g = Graph()
+    positions = g.op("CAST", [g.input([1, 1], "input_pos", "int32")])
+    rates = np.geomspace(1, 0.01, 32, dtype=np.float32)
+    angles = g.op("MUL", [positions, rates], [1, 32], fb.MulOptionsT())
+    angles = g.op("ADD", [angles, rates], options=fb.AddOptionsT())
+    model = g.outputs(g.dense(g.op("SIN", [angles]), g.weights(32, 32))).bytes()
+    data = np.arange(100).reshape(-1, 1, 1)
+    result = Quantizer(model, target).quantize("static_wi8_ai8", calibration=data)
+    assert_close(model, result.to_bytes(), 25, np.int32([[400]]))

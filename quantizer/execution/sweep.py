@@ -153,10 +153,10 @@ class Sweep:
     def __len__(self) -> int:
         return len(self._live)
 
-    def stages(self) -> Iterator[list[Op]]:
-        """The ops that are still to run, in groups that fit in memory."""
+    def stages(self, end: int | None = None) -> Iterator[list[Op]]:
+        """The ops that are still to run, or those before `end`, in groups that fit in memory."""
         start, load, most = self._next, 0, STAGE_BYTES // (2 if len(self) <= FEW_SAMPLES else 1)
-        for at in range(start, len(self._ops)):
+        for at in range(start, len(self._ops) if end is None else end):
             op = self._ops[at]
             weights = [t for t in op.operands if t.data is not None or t in self._layout]
             cost = sum(_nbytes(tensor, self.shapes) for tensor in (*op.outputs, *weights))
@@ -164,7 +164,7 @@ class Sweep:
                 yield self._ops[start:at]
                 start, load = at, 0
             load += cost
-        yield self._ops[start:]
+        yield self._ops[start:end]
 
     def waiting(self) -> dict[Tensor, int]:
         """For each computed tensor: the bytes that a sample keeps on disk if a stage ends there."""
@@ -208,9 +208,7 @@ class Sweep:
             yield from self._run_whole(wanted)
         else:
             first = min(at for t in wanted if (at := self._made_at.get(t, -1)) >= self._next)
-            for stage in self.stages():
-                if self._next + len(stage) > first:
-                    break
+            for stage in list(self.stages(first + 1))[:-1]:
                 deque(self._run(self._next + len(stage), (), keep=wanted), 0)
             yield from self._run(end, wanted, keep=())
 

@@ -45,6 +45,15 @@ def ids(flow: Flow) -> Found:
     yield Region(leading_to(flow.ops("EQUAL", "NOT_EQUAL")).ops), Reason.IDS
 
 
+def angles(flow: Flow) -> Found:
+    """What turns positions into sines. Samples show only the first positions of a long text."""
+    for op in flow.ops("SIN", "COS"):
+        if flow.signals.isdisjoint(op.operands):
+            region = flow.back(op.operands, carries_values)
+            if any("INT" in t.type and t.data is None for t in region.tensors):
+                yield Region(region.ops), Reason.POSITIONS
+
+
 def loop_conditions(flow: Flow) -> Found:
     """A loop whose condition is nearly right may never end."""
     graphs = flow.model.subgraphs

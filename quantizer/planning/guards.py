@@ -57,6 +57,7 @@ def _for_static(
     flow: Flow, seen: Mapping[Tensor, Observed], guards: Guards
 ) -> Iterator[tuple[Region, Reason]]:
     yield from exact_values.ids(flow)
+    yield from exact_values.angles(flow)
     whole, some = whole_numbers.find_whole_numbers(flow)
     if outputs := [tensor for tensor in flow.outputs if tensor in some]:
         region = flow.back(outputs, lambda op: some.intersection(op.outputs))

@@ -68,6 +68,7 @@ class Reason(Enum):
     BEYOND_INT8 = "its values do not fit int8"
     # What the values are for.
     IDS = "it handles ids, which must stay exact"
+    POSITIONS = "it handles positions, which go beyond those of the samples"
     WHOLE_NUMBERS = "it hands on whole numbers, which must stay exact"
     LOOP_CONDITION = "a loop's condition depends on it"
     ACCUMULATES = "it takes part in a sum that grows from step to step"
