@@ -23,7 +23,7 @@ from signal_helpers import (
 )
 from static_helpers import interface
 
-from tflite_quantizer import RecipeError
+from tflite_quantizer import Quantizer, RecipeError
 
 
 def embedded(g, ids, rows=1000):

@@ -216,6 +216,7 @@ def test_a_sound_is_cut_into_windows(shape, subtype, tmp_path):
 
 def test_sounds_get_the_models_rate(tmp_path):
     wave, _ = tone(tmp_path / "a.wav"), tone(tmp_path / "b.wav", 44_100)
+    photo(tmp_path / "cover.png")
     for model, rate in (
         (taking(1, 1600, metadata=described(rate=16_000)), None),
         (taking(1, 1600), 16_000),

@@ -11,7 +11,7 @@ from builder import Graph, fb
 from containers import DECODER, MODEL, sections
 from runtimes import MODELS, assert_close, run, sqnr, weight_types
 
-from tflite_quantizer import ModelError, Quantizer, RecipeError, compare
+from tflite_quantizer import ModelError, Quantizer, RecipeError, compare, pack
 from tflite_quantizer.cli import main
 
 DIGITS = (MODELS / "digits.tflite").read_bytes()
@@ -132,3 +132,8 @@ def test_a_zip_without_models_and_a_broken_one_are_named():
         Quantizer(bundle({"a.txt": b"a"}))
     with pytest.raises(ModelError, match="cut short or damaged"):
         Quantizer(bundle({"a.tflite": DIGITS})[:-30])
+
+
+def test_a_bundle_is_not_packed_since_its_checksums_would_break(tmp_path):
+    with pytest.raises(ModelError, match=r"a \.task bundle, where one \.tflite model is needed"):
+        pack(bundle({"a.tflite": DIGITS}), tmp_path / "a.pack")

@@ -32,10 +32,11 @@ def sample_files(path: Path) -> list[SampleFile]:
     if not path.is_dir():
         return [SampleFile(path, sample_kind(path) or "arrays")]
     by_kind = group_by(files_under(path), sample_kind)
-    if not (kind := next((kind for kind in SAMPLE_KINDS if kind in by_kind), None)):
+    if not (kinds := [kind for kind in SAMPLE_KINDS if kind in by_kind]):
         raise DataError(
             f"the folder {path} holds no .npy or .npz file, photo, sound, CSV table or text"
         )
+    kind = max(kinds, key=lambda own: (own == "arrays", own != "text", len(by_kind[own])))
     files = sorted(
         by_kind[kind],
         key=lambda f: [re.sub(r"[0-9]+", lambda n: n[0].zfill(20), p) for p in f.parts],

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from tflite_quantizer.data import audio, binding, images, recording, streams, tables
+from tflite_quantizer.data import binding, recording, streams, tables
 from tflite_quantizer.data.array_files import StoredArray, open_arrays
 from tflite_quantizer.data.binding import Shape
 from tflite_quantizer.data.calls import Call, Size, with_held_out
-from tflite_quantizer.data.classes import class_numbers
-from tflite_quantizer.data.listing import SampleFile, sample_files, spread_over, spread_over_labels
+from tflite_quantizer.data.listing import SampleFile, sample_files
+from tflite_quantizer.data.media import MEDIA, read_media
 from tflite_quantizer.data.reading import Reading
 from tflite_quantizer.data.spreadsheets import read_sheet
 from tflite_quantizer.data.streams import Routes
@@ -27,14 +27,10 @@ from tflite_quantizer.utils.graph.codes import Array, from_real
 from tflite_quantizer.utils.graph.ir import Model, Signature
 from tflite_quantizer.utils.grouping import group_by
 from tflite_quantizer.utils.system.files import StrPath
-from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.utils.system.spool import Spool
 from tflite_quantizer.utils.text import quoted
 
 LABELS = "labels"
-MEDIA = {"photos": images, "sounds": audio}
-MAX_MEDIA = 1000  # Samples from photos or sounds, unless more are asked for. Each waits on disk.
-MIN_STREAM = 64  # Steps from one sound, so that a state has time to settle.
 
 DataLike = StrPath | Array | Mapping[str, Any] | Iterable[Any] | Callable[[], Iterable[Any]]
 Given = Array | StoredArray
@@ -144,12 +140,11 @@ class _Reader:
         self, kind: str, files: Sequence[SampleFile], entries: Sequence[Signature]
     ) -> None:
         """They go to each signature that has an input for them, and beside it only states."""
-        medium, most = MEDIA[kind], self.reading.samples or MAX_MEDIA
         takers = {
             entry: at
             for entry in entries
             for at, (_, tensor) in list(enumerate(entry.inputs))[::-1]
-            if medium.takes(tensor) and at not in self.links[entry]
+            if MEDIA[kind].takes(tensor) and at not in self.links[entry]
             if self._states(entry, [at]) is not None
         }
         if not takers:
@@ -160,28 +155,10 @@ class _Reader:
                 f"{kind} such as {files[0].path} cannot feed a model whose input "
                 f"{' and '.join(itertools.islice(ports, 4))}; give arrays in a .npz file"
             )
-        for entry in (entry for entry in entries if entry in takers):
-            (name, tensor), (model, own) = entry.inputs[takers[entry]], self.owners[entry]
-            classes = class_numbers({file.label for file in files}, model, own)
-            chosen = spread_over_labels(files, most * (medium.batch(tensor)))
-            is_stream, start = len(entry.inputs) > 1, self.counts[entry.key]
-            with Progress(f"Reading {kind}", len(chosen), share=0.03) as progress:
-                for done, (used, values) in enumerate(
-                    medium.read(chosen, name, tensor, model, self.reading)
-                ):
-                    if (room := most + start - self.counts[entry.key]) <= 0:
-                        break
-                    share = max(
-                        room // max(len(chosen) - done, 1), 1
-                    )  # The other files get theirs.
-                    if is_stream:
-                        values = values[: min(max(share, MIN_STREAM), room)]
-                    else:
-                        values = values[spread_over(range(len(values)), share)]
-                    labels = [[classes[f.label] for f in used]] * len(values) if classes else None
-                    with _naming(used[0].path):
-                        self._add({name: values}, labels, [entry], stacked=True)
-                    progress.advance(len(used))
+        for entry, at in takers.items():
+            for file, values, labels in read_media(files, *self.owners[entry], at, self.reading):
+                with _naming(file):
+                    self._add({entry.inputs[at][0]: values}, labels, [entry], stacked=True)
 
     def _read_table(self, file: Path, entries: Sequence[Signature]) -> None:
         sheet, errors = read_sheet(file), []

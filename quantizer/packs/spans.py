@@ -16,7 +16,7 @@ from tflite_quantizer.planning.wide_values import first_layers, unevenness
 from tflite_quantizer.source import open_input
 from tflite_quantizer.utils.errors import ModelError
 from tflite_quantizer.utils.graph.ir import Model, Tensor
-from tflite_quantizer.utils.modelfile.identify import is_bundle, is_container
+from tflite_quantizer.utils.modelfile.identify import is_container
 from tflite_quantizer.utils.modelfile.reader import read_model
 from tflite_quantizer.utils.modelfile.schema import type_bits
 from tflite_quantizer.utils.system.mapping import Bytes
@@ -69,7 +69,7 @@ def find_spans(data: Bytes, name: str) -> list[ByteRange]:
 
 def _models(data: Bytes, name: str) -> Iterator[Model]:
     """Files beside the input are no part of a pack, so they are not opened."""
-    if not (is_container(data) or is_bundle(data)):
+    if not is_container(data):
         yield read_model(data, name, check=check_operands)
         return
     for section in open_input(data.data).sections:

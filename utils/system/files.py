@@ -15,7 +15,7 @@ from tflite_quantizer.utils.errors import OutputExistsError, QuantizerError, exp
 
 StrPath = str | os.PathLike[str]
 
-# What samples come as, with the suffixes of the files. In a mixed folder the first kind counts.
+# What samples come as, with the suffixes of the files.
 SAMPLE_KINDS = {
     "arrays": ".npy .npz",
     "photos": ".jpg .jpeg .jfif .png .webp .bmp .gif .tif .tiff .ppm .pgm .avif",
