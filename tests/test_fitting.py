@@ -11,7 +11,7 @@ from runtimes import LITERT, MODELS, interpreter, kinds, run, sqnr, unpack
 
 from tflite_quantizer import DataError, Quantizer, Rule
 from tflite_quantizer.execution import batches
-from tflite_quantizer.passes import fitting
+from tflite_quantizer.passes import fitting, solving
 from tflite_quantizer.planning import columns
 
 DECODER = (MODELS / "decoder.tflite").read_bytes()
@@ -255,7 +255,7 @@ def test_a_wide_layer_is_fitted_in_pieces(width, recipe, monkeypatch):
         sizes.append((found := regression(*arguments)).hessian.size)
         return found
 
-    monkeypatch.setattr(fitting, "HESSIAN_VALUES", 1 << 16)
+    monkeypatch.setattr(solving, "HESSIAN_VALUES", 1 << 16)
     monkeypatch.setattr(fitting.Moments, "regression", watched)
     fitted, plain = (
         Quantizer(model).quantize(recipe, algorithm=key, calibration=data[:150]).compare(data[150:])

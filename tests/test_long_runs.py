@@ -7,7 +7,7 @@ from runtimes import MODELS
 
 from tflite_quantizer import Quantizer
 from tflite_quantizer.cli import main
-from tflite_quantizer.passes import fitting
+from tflite_quantizer.passes import checkpoints, fitting
 from tflite_quantizer.utils.system import progress
 
 DIGITS, SAMPLES = MODELS / "digits.tflite", MODELS / "digits.calib.npz"
@@ -38,7 +38,7 @@ def test_a_terminal_gets_one_bar(monkeypatch, capsys):
 def fits(monkeypatch, tmp_path):
     """The layers that get fitted. The third of them is interrupted."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(fitting, "MIN_CHECKPOINTED_MACS", 0)
+    monkeypatch.setattr(checkpoints, "MIN_CHECKPOINTED_MACS", 0)
     seen, fit = [], fitting._Fitter.fit
 
     def counted(self, layer):

@@ -119,12 +119,9 @@ class Search:
         if layers := self._layers():
             sensitivity = self._sensitivities(layers)
             self._climb(Ladder(sensitivity, lambda option: option.is_fast))
-            if (goal.max_latency or 1) < 1 and not any(
-                t.label.startswith(SEARCHED) for t in self._ranked()
-            ):
-                self._climb(
-                    Ladder(sensitivity, lambda option: option.is_fast and option.is_integer)
-                )
+            is_found = any(trial.label.startswith(SEARCHED) for trial in self._ranked())
+            if (goal.max_latency or 1) < 1 and not is_found:
+                self._climb(Ladder(sensitivity, lambda own: own.is_fast and own.is_integer))
             # Slow kernels come in if there is time for them, or if nothing else fits and is good.
             has_slow = any(not option.is_fast for layer in layers for option in layer.options)
             is_forced = goal.max_size and not self._has_a_fair_result()
@@ -277,9 +274,8 @@ class Search:
         model = self.request.source.model
         calls = affordable(model, self.calls, least=1, most=MAX_PROBE_SAMPLES)
         evaluator = Evaluator(model, calls, sequence=self.calls)
-        generator = ParamsGenerator(
-            self.generator.model if self.is_opened else model
-        )  # Probes are weight-only, whatever the target.
+        # Probes are weight-only, whatever the target.
+        generator = ParamsGenerator(self.generator.model if self.is_opened else model)
 
         def probe(bundle: Sequence[WeightGroup]) -> float:
             rules = allocation.rules_for(dict.fromkeys(bundle, menu.PROBE), self.scopes, None)
@@ -321,9 +317,8 @@ class Search:
 
         for _ in range(2 * (self.is_large and self.allows_float)):  # Quicker than a fitted build.
             with suppress(RecipeError):
-                rest = 1.001 * self._size(
-                    self._rules(chosen := within(rest))
-                ) - allocation.weight_bytes(chosen)
+                size = self._size(self._rules(chosen := within(rest)))
+                rest = 1.001 * size - allocation.weight_bytes(chosen)
         for attempt in range(SIZE_ATTEMPTS):
             if (trial := self._try_allocation(chosen := within(rest))) is None:
                 return None

@@ -90,6 +90,12 @@ def _holds_values(cells: Sequence[str], width: int) -> bool:
     return numbers > 0 and 2 * numbers >= width - 1 and 2 * len(cells) > width
 
 
+def _counts_columns(cells: Sequence[str]) -> bool:
+    """pandas calls columns without a name 0, 1, 2 and so on, beside an index and labels."""
+    numbers = [cell for cell in cells if cell.isdecimal()]
+    return len(numbers) > max(2, len(cells) - 3) and numbers == [*map(str, range(len(numbers)))]
+
+
 def read_sheet(path: Path) -> Sheet:
     for separator in (*SEPARATORS, ","):  # Without any, the table has one column.
         if (width := _width(head := list(islice(_rows(path, separator), HEAD)))) > 1:
@@ -97,14 +103,7 @@ def read_sheet(path: Path) -> Sheet:
     first = next((at for at, (_, cells) in enumerate(head) if _holds_values(cells, width)), None)
     if first is None:
         raise DataError("it holds no rows of numbers")
-    # pandas calls columns without a name 0, 1, 2 and so on.
-    numbered = [cell for cell in head[first][1] if cell.isdecimal()]
-    first += (
-        len(head) > first + 1
-        and width > 2
-        and numbered == list(map(str, range(len(numbered))))
-        and len(numbered) > max(2, width - 3)
-    )
+    first += len(head) > first + 1 and _counts_columns(head[first][1])
     width = _width(body := head[first:])
     filled = sorted({at for _, cells in body for at, cell in enumerate(cells[:width]) if cell})
     # Titles are narrower than a header, and units come below it.

@@ -1,5 +1,6 @@
 """Fitted layers on disk, so that a run that was interrupted goes on where it stopped."""
 
+import hashlib
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -9,11 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
+from tflite_quantizer.ops.macs import macs
+from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.utils.errors import QuantizerError
 from tflite_quantizer.utils.graph.codes import Array
 from tflite_quantizer.utils.system.files import atomic_output
+from tflite_quantizer.version import VERSION
 
 FORMAT_VERSION = 1
+MIN_CHECKPOINTED_MACS = 2 * 10**11  # A shorter fit is as quickly done again.
 KEPT_SECONDS = 7 * 24 * 3600  # After this, what a run left behind counts as abandoned.
 
 _IN_USE: ContextVar[list[Path] | None] = ContextVar("checkpoints", default=None)
@@ -49,10 +54,9 @@ def _remove(folder: Path) -> None:
 class Checkpoint:
     """Numbered lists of arrays. Where they cannot be written or read, the run does without."""
 
-    def __init__(self, key: str | None) -> None:
-        """`key` is a digest of all that the fit depends on. With None, nothing is kept."""
+    def __init__(self, draft: Draft) -> None:
         self._folder: Path | None = None
-        if key is None or (folders := _IN_USE.get()) is None:
+        if (folders := _IN_USE.get()) is None or not _is_long(draft):
             return
         with suppress(OSError, RuntimeError):
             cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -60,7 +64,7 @@ class Checkpoint:
             for old in root.glob("fit*-*"):
                 if old.stat().st_mtime < time.time() - KEPT_SECONDS:
                     _remove(old)
-            self._folder = root / f"fit{FORMAT_VERSION}-{key}"
+            self._folder = root / f"fit{FORMAT_VERSION}-{_fingerprint(draft)}"
             folders.append(self._folder)
 
     def load(self, number: int) -> list[Array] | None:
@@ -80,3 +84,20 @@ class Checkpoint:
         if self._folder is not None:
             with suppress(OSError), atomic_output(self._folder / f"{number}.npz", True) as file:
                 np.savez(file, *arrays)
+
+
+def _is_long(draft: Draft) -> bool:
+    work = [sum(map(macs, graph.ops)) for graph in draft.plan.model.subgraphs]
+    return sum(work[call.entry.subgraph] for call in draft.calls) >= MIN_CHECKPOINTED_MACS
+
+
+def _fingerprint(draft: Draft) -> str:
+    """Of all that the fitted weights depend on."""
+    forms = [(d.form, d.reason) for d in draft.plan.decisions]
+    ranges = sorted((seen.low, seen.high, seen.samples) for seen in draft.bounds.seen.values())
+    request = draft.request
+    settings = VERSION, request.source.sha256, request.target.name, request.exact, draft.effort
+    digest = hashlib.sha256(repr((settings, request.tie, request.rules, forms, ranges)).encode())
+    for feed in dict.fromkeys(feed for call in draft.calls for feed in call.feeds):
+        digest.update(feed.spool.read(feed.offset, feed.nbytes))
+    return digest.hexdigest()[:32]

@@ -4,29 +4,24 @@ Two sweeps go through the model side by side, a float one and a quantized one. O
 layer's Hessian is in memory, and finished codes wait on disk.
 """
 
-import hashlib
 from collections import Counter, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
-import numpy as np
-
-from tflite_quantizer.algorithms.grid import PER_CHANNEL, Floats, dequantize
-from tflite_quantizer.algorithms.methods import mse
-from tflite_quantizer.algorithms.regression import Moments, Regression
-from tflite_quantizer.algorithms.tiling import Job
+from tflite_quantizer.algorithms.grid import Floats
+from tflite_quantizer.algorithms.regression import Moments
 from tflite_quantizer.data.calls import Call
 from tflite_quantizer.execution.batches import Batches
 from tflite_quantizer.execution.control_flow import calls_by_subgraph, subgraphs_with_weights
 from tflite_quantizer.execution.sweep import Sweep
 from tflite_quantizer.ops.constants import Constant
-from tflite_quantizer.ops.macs import macs
 from tflite_quantizer.ops.table import row_of
 from tflite_quantizer.passes.checkpoints import Checkpoint
 from tflite_quantizer.passes.simulation import with_rounding
+from tflite_quantizer.passes.solving import in_pieces, piece_count, solve
 from tflite_quantizer.planning import columns
-from tflite_quantizer.planning.applicability import can_fit, skipping, takes_pieces
+from tflite_quantizer.planning.applicability import can_fit, skipping
 from tflite_quantizer.planning.draft import Draft
 from tflite_quantizer.planning.fitted import Fitted
 from tflite_quantizer.planning.plan import Decision
@@ -36,7 +31,6 @@ from tflite_quantizer.utils.graph.ir import Op, Tensor
 from tflite_quantizer.utils.grouping import connected, group_by
 from tflite_quantizer.utils.system.progress import Progress
 from tflite_quantizer.utils.system.spool import Spool
-from tflite_quantizer.version import VERSION
 
 # Added to the Hessian's diagonal, as a share of its mean. More keeps weights nearer to their values
 # and fits the samples less. The paper has 0.01; 0.1 does better on samples of another kind.
@@ -44,9 +38,6 @@ DAMPING, TIED_DAMPING = 0.1, 0.2
 VECTORS = 1 << 15  # For one layer, from all samples together. Time grows with it.
 DEPTHWISE_VECTORS = 1 << 12  # Each of those filters has only a few weights to fit.
 
-HESSIAN_VALUES = 1 << 25  # Or as many as the weight has. Fitting holds about eight such arrays.
-SLICE = 1 << 22  # Values of a large weight that are in memory as floats. A round figure.
-MIN_CHECKPOINTED_MACS = 2 * 10**11  # A shorter fit is as quickly done again.
 
 SharedInput = list[Decision]
 """Ops that multiply the same vectors, in each subgraph that has them."""
@@ -73,7 +64,7 @@ def fit_weights(draft: Draft) -> Draft:
     }
     fitter = _Fitter(sweeps, in_use, looked_up)
     layers = _layers(wanting)
-    checkpoint = Checkpoint(_fingerprint(draft) if _is_long(draft) else None)
+    checkpoint = Checkpoint(draft)
     sizes = [max(d.weights[0].constant.size for d in layer) ** 0.5 for layer in layers]
     with Progress("Fitting", round(sum(sizes)), share=0.9) as progress:
         for number, (layer, size) in enumerate(zip(layers, sizes, strict=True)):
@@ -96,23 +87,6 @@ def _shortcuts(draft: Draft) -> dict[int, Sequence[Call]]:
     entry = calls[0].entry
     known = set(draft.plan.model.subgraphs[entry.subgraph].tensors)
     return {entry.subgraph: calls} if known.issuperset(t for _, t in entry.inputs) else {}
-
-
-def _is_long(draft: Draft) -> bool:
-    work = [sum(map(macs, graph.ops)) for graph in draft.plan.model.subgraphs]
-    return sum(work[call.entry.subgraph] for call in draft.calls) >= MIN_CHECKPOINTED_MACS
-
-
-def _fingerprint(draft: Draft) -> str:
-    """Of all that the fitted weights depend on."""
-    forms = [(d.form, d.reason) for d in draft.plan.decisions]
-    ranges = sorted((seen.low, seen.high, seen.samples) for seen in draft.bounds.seen.values())
-    request = draft.request
-    settings = VERSION, request.source.sha256, request.target.name, request.exact, draft.effort
-    digest = hashlib.sha256(repr((settings, request.tie, request.rules, forms, ranges)).encode())
-    for feed in dict.fromkeys(feed for call in draft.calls for feed in call.feeds):
-        digest.update(feed.spool.read(feed.offset, feed.nbytes))
-    return digest.hexdigest()[:32]
 
 
 def _key(decision: Decision) -> Hashable:
@@ -162,36 +136,21 @@ class _Fitter:
         self.biases: dict[Op, Constant] = {}
 
     def fit(self, layer: SharedInput) -> list[Array]:
-        """For each weight its codes, scales, zero points, and any change to its bias."""
-        moments, shape, pieces = Moments(), None, _pieces(layer)
+        """What `solve` gives, or nothing if no sample reaches the layer."""
+        moments, shape, pieces = Moments(), None, piece_count(layer)
         for x, y in self.inputs(layer):
             if x.size and (shape := shape or x.shape[::2]) == x.shape[::2]:
-                moments.add(*(_in_pieces(own[0], pieces) if pieces > 1 else own for own in (x, y)))
+                moments.add(*(in_pieces(own[0], pieces) if pieces > 1 else own for own in (x, y)))
         if not shape:
             return []
-        distinct, found = _distinct(layer), {}
+        distinct = _distinct(layer)
         # Weights that are also looked up, or that meet other inputs later on, may not stray far
         # from their values, and no bias may correct their mean error on these inputs alone.
         is_reused = len(set(map(_view, layer))) > len({decision.subgraph for decision in layer})
         is_tied = is_reused or any(d.storage in self.looked_up for d in distinct)
         centred = all(map(_takes_bias, layer)) and not is_tied
         regression = moments.regression(centred, TIED_DAMPING if is_tied else DAMPING)
-        # Rows that are independent of each other are solved together, which saves Python steps.
-        batches: dict[Hashable, list[Decision]] = {}
-        for decision in distinct:
-            form = decision.form
-            alone = not form or form.block[0] < 0 or len(regression.hessian) > pieces
-            batches.setdefault(decision.op if alone else form, []).append(decision)
-        for batch in batches.values():
-            parts = (
-                _solved(rows, batch[0], regression, pieces, is_tied, centred)
-                for rows in _rows(batch, regression, pieces)
-            )
-            whole = [np.concatenate(own) for own in zip(*parts, strict=True)]
-            ends = np.cumsum([0, *(decision.weights[0].channels for decision in batch)]).tolist()
-            for decision, own in zip(batch, map(slice, ends, ends[1:]), strict=True):
-                found[decision.op] = [array[own] for array in whole]
-        return [array for decision in distinct for array in found[decision.op]]
+        return solve(distinct, regression, pieces, is_tied, centred)
 
     def adopt(self, layer: SharedInput, arrays: Sequence[Array]) -> None:
         """`arrays` are what `fit` gave."""
@@ -234,85 +193,6 @@ class _Fitter:
             self.biases[op] = Constant(bias, bias.shape)
         for _, quantized in self.sweeps[decision.subgraph]:
             quantized.substitute(op, op.with_operands(operands))
-
-
-def _rows(batch: Sequence[Decision], regression: Regression, pieces: int) -> Iterator[Floats]:
-    """Those of all its weights, in slices where they are independent of each other."""
-    weights, form = [decision.weights[0] for decision in batch], batch[0].form
-    if (
-        not form
-        or form.block[0] < 0
-        or len(regression.hessian) > pieces
-        or any(w.axis for w in weights)
-    ):
-        yield np.concatenate([weight.rows() for weight in weights])
-        return
-    tiles, size = list[Floats](), 0
-    for weight in weights:
-        for _, tile in weight.constant.tiles():
-            if not np.isfinite(tile).all():
-                raise weight.constant.not_finite()
-            if size >= max(SLICE, regression.hessian.size):
-                yield np.concatenate(tiles)
-                tiles, size = [], 0
-            tiles.append(tile.copy())
-            size += tile.size
-    yield np.concatenate(tiles)
-
-
-def _pieces(layer: SharedInput) -> int:
-    """Into how many runs of columns a wide layer is cut, each with a Hessian of its own."""
-    weight, source = layer[0].weights[0], columns.source_of(layer[0])
-    width = weight.constant.size // weight.channels
-    room = max(HESSIAN_VALUES, *(decision.weights[0].constant.size for decision in layer))
-    if width**2 <= room or not (source and all(takes_pieces(d, source) for d in layer)):
-        return 1
-    blocks = width // max(d.form.block_size or 1 for d in layer if d.form)
-    return next((n for n in range(-(-(width**2) // room), blocks) if not blocks % n), blocks)
-
-
-def _in_pieces(rows: Floats, count: int) -> Floats:
-    """[pieces, rows, columns of one]"""
-    return rows.reshape(len(rows), count, -1).swapaxes(0, 1)
-
-
-def _solved(
-    rows: Floats,
-    decision: Decision,
-    regression: Regression,
-    pieces: int,
-    is_tied: bool,
-    centred: bool,
-) -> tuple[Array, ...]:
-    """Pieces are solved as the groups of a convolution are, but on one grid for each row."""
-    form, algorithm, inputs, count = (
-        decision.form,
-        decision.algorithm,
-        regression.inputs(),
-        len(rows),
-    )
-    assert form and algorithm
-
-    def joined(values: Array) -> Array:
-        return np.hstack(list(values.reshape(pieces, count, -1)))
-
-    rows = _in_pieces(rows, pieces).reshape(pieces * count, -1)
-    aim = rows if is_tied else regression.aim(rows)
-    if pieces > 1 and form.block == PER_CHANNEL:
-        grid = mse.search(joined(aim), form.spec, inputs.importance.reshape(1, -1))
-        repeated = (np.tile(own, (pieces, 1)) for own in (grid.scale, grid.zero_point))
-        inputs = replace(inputs, grid=form.spec.params(aim, *repeated))
-    job = Job(aim.shape, 0, form.spec, algorithm, inputs, all_at_once=True)
-    (tile,) = job.tiles(aim, range(len(aim)))
-    params, missing = tile.params, np.zeros((count, 0), np.float32)
-    assert params is not None
-    if centred:
-        missing = regression.mean_error(rows, dequantize(tile.codes, params))
-        missing = joined(missing).sum(axis=1, keepdims=True)
-    scale, zero_point = (
-        joined(own) if form.block_size else own[:count] for own in (params.scale, params.zero_point)
-    )
-    return joined(tile.codes), scale, zero_point.astype(np.int8), missing
 
 
 def _takes_bias(decision: Decision) -> bool:
