@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tflite_quantizer.utils.graph.ir import Model, Op, Signature, Subgraph, Tensor
 
-MAX_STEM = 64  # New names keep this much of the old one, which can be very long.
+MAX_STEM = 40  # New names keep this much of the old one, which can be very long.
 
 
 class GraphEditor:
