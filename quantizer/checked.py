@@ -103,7 +103,8 @@ class _Run:
     def finished(self, request: Request) -> Draft:
         """The best model that the recipe allows, with its check."""
         if self.uses_data and not self.seen:
-            statistics = self.calibration.statistics(any(r.is_static for r in request.rules))
+            fits = any(rule.form and "hessian" in rule.form.steps for rule in request.rules)
+            statistics = self.calibration.statistics(any(r.is_static for r in request.rules), fits)
             self.seen = statistics.bind(request.source)
             fewer = statistics.without_held_out.bind(request.source)
             self.seen_in_rehearsal = with_no_more_room(fewer, self.seen)

@@ -97,7 +97,8 @@ class Search:
         # On a large model a static recipe takes long, and seldom beats one with float inputs.
         self.tries_static = not (calibration.made_up or (self.allows_float and self.is_large))
         with Progress(share=0.15):
-            statistics = Calibration(request.source, (), self.calls).statistics(self.tries_static)
+            known = Calibration(request.source, (), self.calls)
+            statistics = known.statistics(self.tries_static, is_rough=True)
         self.seen = statistics.bind(request.source)
         # Every weight that could be narrowed is float in this model, also if it came as int8.
         opened = reopened(replace(request, rules=(Rule(replace(menu.PROBE, bits=4)),), exact=True))

@@ -42,12 +42,16 @@ class Calibration:
     def calls(self) -> Sequence[Call]:
         return [*(c for saved in self.saved for c in saved.calls_for(self.source)), *self.fresh]
 
-    def statistics(self, everything: bool = True) -> Statistics:
-        """Without `everything`, only the channels of the inputs of weight ops are observed, and on
-        a large model only on some of the samples."""
+    def statistics(self, everything: bool = True, is_rough: bool = False) -> Statistics:
+        """Without `everything`, only the channels of the inputs of weight ops are observed. If it
+        `is_rough` too, as will do ahead of fitting, a large model sees only some of the samples."""
         parts = list(self.saved)
         if calls := self.fresh:
-            some = calls if everything else _enough_for_means(self.source.model, calls)
+            some = (
+                _enough_for_means(self.source.model, calls)
+                if is_rough and not everything
+                else calls
+            )
             with log.step(f"calibrate on {len(some)} samples"):
                 seen, rest = observe(self.source.model, some, everything)
             parts.append(Statistics.of(self.source, seen, calls, len(calls), rest))
