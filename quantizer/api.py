@@ -98,10 +98,8 @@ class Quantizer:
         )
         if gates and not check:
             raise QuantizerError("a quality floor needs the check; leave out --no-check (check=)")
-        recipes, reading = (
-            self._recipes(recipe, algorithm, ranges),
-            Reading.of(samples, tie, options),
-        )
+        recipes = self._recipes(recipe, algorithm, ranges)
+        reading = Reading.of(samples, tie, options)
         ends = Io.of(io, input_type, output_type, input_scale)
         with self._running():
             requests = {

@@ -38,9 +38,8 @@ EXACT = "--exact (exact=True in Python)"
 
 
 def run_checked(request: Request, calibration: Calibration) -> Draft:
-    if any(call.carried for call in calibration.calls) and not any(
-        r.is_static for r in request.rules
-    ):
+    is_stream = any(call.carried for call in calibration.calls)
+    if is_stream and not any(rule.is_static for rule in request.rules):
         request = replace(request, tie=())  # They have served to read a stream.
     run = _Run(request, calibration)
     real = () if calibration.made_up else calibration.calls

@@ -33,10 +33,8 @@ def calls_by_subgraph(
     """What to sweep each subgraph with. One that never runs is absent, and so may be the called
     ones that are not `among` some."""
     found: dict[int, Sequence[Call]] = {call.entry.subgraph: calls for call in calls}
-    wave, recorder = (
-        dict(found),
-        _Recorder(model, range(len(model.subgraphs)) if among is None else among),
-    )
+    recorder = _Recorder(model, range(len(model.subgraphs)) if among is None else among)
+    wave = dict(found)
     for _ in model.subgraphs:  # Calls nest no deeper, unless they are recursive.
         deeper: dict[int, list[Call]] = {}
         for index, outer in wave.items():

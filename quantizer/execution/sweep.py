@@ -140,10 +140,8 @@ class Sweep:
 
     def _reachable(self, given: set[Tensor]) -> list[Op]:
         """For calls that enter the subgraph in its middle: the ops that can run from there."""
-        known, ops = (
-            given | {t for t in self.graph.tensors if t.data is not None or t in self._layout},
-            [],
-        )
+        known = given | {t for t in self.graph.tensors if t.data is not None or t in self._layout}
+        ops = []
         for op in self._ops:
             if known.issuperset(op.operands) and given.isdisjoint(op.outputs):
                 ops.append(op)

@@ -1,6 +1,5 @@
 """Fitted layers on disk, so that a run that was interrupted goes on where it stopped."""
 
-import hashlib
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -93,6 +92,8 @@ def _is_long(draft: Draft) -> bool:
 
 def _fingerprint(draft: Draft) -> str:
     """Of all that the fitted weights depend on."""
+    import hashlib  # Loading OpenSSL is slow, and most runs need no hash.
+
     forms = [(d.form, d.reason) for d in draft.plan.decisions]
     ranges = sorted((seen.low, seen.high, seen.samples) for seen in draft.bounds.seen.values())
     request = draft.request
